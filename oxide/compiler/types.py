@@ -13,6 +13,8 @@ from oxide.formats import FORMATS, FloatFormat
 Dim3: TypeAlias = tuple[int, int, int]
 Kind: TypeAlias = Literal["bool", "signed", "unsigned", "float", "complex"]
 Access: TypeAlias = Literal["read", "disjoint", "mutable"]
+Claim: TypeAlias = Literal["distinct", "offsets"]
+"""What `ox.Distinct` and `ox.Offsets` say of an array."""
 
 
 class Scalar(enum.Enum):

@@ -28,7 +28,7 @@ from typing import (
 from oxide.compiler.ir.schema import Group as Group
 from oxide.compiler.ir.schema import Intrinsic as Intrinsic
 from oxide.compiler.ir.schema import Space as Space
-from oxide.compiler.types import Access, Dim3, Element, Scalar
+from oxide.compiler.types import Access, Claim, Dim3, Element, Scalar
 from oxide.errors import Span
 
 if TYPE_CHECKING:
@@ -156,6 +156,8 @@ class Array:
     """For a parameter's memory that is read by offsets of 64 bits, whatever the plan says: the input that holds it."""
     declared: Array | None = None
     """For the bytes of a shared or local array on one axis: that array, as the user knows it."""
+    claim: Claim | None = None
+    """For a parameter of one axis that is only read: what holds of its elements whenever the kernel runs."""
 
     @property
     def constant_shape(self) -> list[int]:

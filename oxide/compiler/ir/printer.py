@@ -80,6 +80,7 @@ class _Printer:
                 f" shape ({self.values(array.shape)}) strides ({self.values(array.strides)})"
                 + " dynamic" * array.dynamic
                 + " trusted" * array.trusted
+                + (f" {array.claim}" if array.claim else "")
                 + (f" = {array.data.hex()}" if array.data else "")
             )
         self.body(kernel.preamble + kernel.body, 1)
