@@ -1,14 +1,14 @@
 """The disk cache. It is only ever an optimisation: whatever goes wrong with it costs a recompile.
 
-An entry is a SHA-256 digest followed by its payload, written to a temporary file and renamed, so a reader sees
+An entry is a BLAKE2b digest followed by its payload, written to a temporary file and renamed, so a reader sees
 a whole entry or none, and a damaged one fails its digest. Past `LIMIT` bytes, those least recently used go.
 """
 
 import contextlib
-import hashlib
 import os
 import re
 import threading
+from _blake2 import blake2b  # The one in `hashlib`, whose import also loads OpenSSL.
 from collections.abc import Callable
 
 from oxide import config
@@ -25,7 +25,7 @@ _SWEEPS = 16
 
 def key(*parts: str | bytes) -> str:
     """A name for the entry that depends on exactly these parts, and on oxide's version."""
-    digest = hashlib.sha256()
+    digest = blake2b(digest_size=_DIGEST_SIZE)
     for part in (config.VERSION, *parts):
         data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
         digest.update(len(data).to_bytes(8, "little") + data)
@@ -37,7 +37,7 @@ def _path(kind: str, name: str) -> str:
 
 
 def _seal(name: str, payload: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + payload).digest()
+    return blake2b(name.encode() + payload, digest_size=_DIGEST_SIZE).digest()
 
 
 def load(kind: str, name: str) -> bytes | None:

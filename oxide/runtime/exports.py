@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -73,6 +72,8 @@ def _take_back(block: Storage, borrower: Callable[[], Queue | None]) -> None:
 
 
 def _is_asked_by_torch() -> bool:
+    import traceback
+
     return any(frame.f_globals.get("__name__") == "torch.utils.dlpack" for frame, _ in traceback.walk_stack(None))
 
 
