@@ -5,7 +5,9 @@ from __future__ import annotations
 import importlib
 import math
 import struct
-from typing import Any, NamedTuple
+from typing import Any
+
+from oxide.tuples import NamedTuple
 
 
 class FloatFormat(NamedTuple):

@@ -1,7 +1,9 @@
 """The hardware's limits, as data. The compiler, the launcher and the CPU device must agree on them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from oxide.tuples import NamedTuple
 
 WARPGROUP = 128
 """The threads that make a `wgmma` or a `setmaxnreg` together."""

@@ -8,10 +8,10 @@ import functools
 import os
 import sys
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from oxide import cache, config
 from oxide.errors import ToolchainError
+from oxide.tuples import NamedTuple
 
 MAJORS = (13, 12)
 OLDEST = (12, 4)

@@ -8,9 +8,9 @@ the group together again.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from oxide.compiler.types import Constant
+from oxide.tuples import NamedTuple
 
 
 class ArgumentGroup(NamedTuple):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from oxide import cache
 from oxide.errors import ArgumentError, ToolchainError
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.toolkit import Nvrtc

@@ -1,6 +1,8 @@
 """From a decorated function to CUDA C++. `lower` runs every pass, and `_passes` lists them.
 
 The decorator comes in by `KernelSource` and mypy by `check`. Both go through `lower`, so they cannot disagree.
+
+Loading a pass takes longer than running it on a small kernel, so one that few kernels need is imported where it runs.
 """
 
 from __future__ import annotations
@@ -9,7 +11,7 @@ import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from oxide.compiler import rules
 from oxide.compiler.admission import Admission
@@ -23,18 +25,14 @@ from oxide.compiler.frontend.live import LiveDefinition
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.audit import audit
 from oxide.compiler.launch import BoxPlan, Guard, KernelOptions, LaunchFacts, NarrowAccess, Parameter, Variant
-from oxide.compiler.lower.aliases import merge_aliases
-from oxide.compiler.lower.collectives import expose_operators, lower_collectives
-from oxide.compiler.optimize.pairs import pair_conversions
 from oxide.compiler.optimize.planners import Planners
 from oxide.compiler.optimize.simplify import simplify
-from oxide.compiler.optimize.strip_mining import strip_mine
 from oxide.compiler.optimize.vectorize import vectorize
-from oxide.compiler.optimize.wide_fields import widen_fields
 from oxide.compiler.prover.relevance import contested
-from oxide.compiler.types import ArgumentType, Dim3
+from oxide.compiler.types import ArgumentType, Dim3, Struct
 from oxide.errors import CompileError, Diagnostic, Span
 from oxide.lang import marks
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.compiler.lower.tiles.sources import TileTarget, WindowSources
@@ -112,16 +110,27 @@ def _suspects(
     return {part for part in possible if parts[part] & named} or possible
 
 
+def _has(kernel: ir.Function, *kinds: type) -> bool:
+    return any(isinstance(node, kinds) for node in ir.walk(kernel.body))
+
+
 def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepted | None, Sequence[Diagnostic]]:
     """Every pass after the front end, in order."""
     entry, (kernel, refusals, guards, _) = declaration.entry, translation
     if kernel is None:
         return None, refusals
-    # The rules do not look inside a reduction's operator, so one that could break them is inlined first.
-    kernel = audit(expose_operators(audit(kernel)))
+    if _has(audit(kernel), ir.Reduce, ir.Scan):
+        from oxide.compiler.lower.collectives import expose_operators
+
+        # The rules do not look inside a reduction's operator, so one that could break them is inlined first.
+        kernel = audit(expose_operators(kernel))
     try:
-        # Every pass from here on takes it that distinct arrays do not overlap.
-        kernel = entry.finish(audit(merge_aliases(kernel)))
+        if any(place.array.declared for node in ir.walk(kernel.body) for place in ir.places(node)):
+            from oxide.compiler.lower.aliases import merge_aliases
+
+            # Every pass from here on takes it that distinct arrays do not overlap.
+            kernel = audit(merge_aliases(kernel))
+        kernel = entry.finish(kernel)
     except CompileError as error:
         return None, [error.diagnostic]
     # Simplifying comes before the other rules, so that they ignore dead code and see equal values as one.
@@ -141,9 +150,12 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
     if running is not kernel:
         # Whatever the entry has added must leave the threads agreed on which barriers to reach.
         errors = rules.divergence(audit(running))
-    # The subject keeps reductions and scans whole for the proof. Their scratch memory counts towards the limits.
-    if (lowered := lower_collectives(running)) is not running:
-        running = audit(simplify(audit(lowered)))
+    if _has(running, ir.Reduce, ir.Scan, ir.Collective):
+        from oxide.compiler.lower.collectives import lower_collectives
+
+        # The subject keeps reductions and scans whole for the proof. Their scratch memory counts towards the limits.
+        if (lowered := lower_collectives(running)) is not running:
+            running = audit(simplify(audit(lowered)))
     if errors := entry.resource_errors(running) or rules.shared_memory(running) + errors:
         return None, errors
 
@@ -174,13 +186,20 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
         if not sanitize:
             # After the passes that reason about each access. The sanitizer must see each where the user wrote it.
             kernel, plan, narrow = vectorize(kernel, plan)
-            kernel = audit(pair_conversions(audit(widen_fields(audit(kernel)))))
+            if any(isinstance(array.element, Struct) for array in kernel.arrays):
+                from oxide.compiler.optimize.wide_fields import widen_fields
+
+                kernel = widen_fields(audit(kernel))
+            if any(x.type.is_float8 for node in ir.find(kernel.body, ir.Let) for x in (node.result, node.operands[0])):
+                from oxide.compiler.optimize.pairs import pair_conversions
+
+                kernel = pair_conversions(audit(kernel))
         maps: tuple[BoxPlan, ...] = ()
         if target:
             from oxide.compiler.lower.tiles.statements import lower_tiles
 
             # Last, so that the passes above neither see each register nor silence a step of a pipeline.
-            kernel, maps = lower_tiles(kernel, target)
+            kernel, maps = lower_tiles(audit(kernel), target)
         # What the entry puts round the kernel is no part of what was proved or planned.
         kernel, sites = entry.enclose(audit(kernel))
         variant = generate(audit(kernel), plan, fast_math=declaration.options.fast_math, sanitize=sanitize)
@@ -275,8 +294,13 @@ class Program:
         self.cooperative = any(isinstance(node, ir.Collective) and node.group == "grid" for node in statements)
         """Whether all blocks must be resident at once."""
         self._admission = Admission(kernel)
-        # Ahead of the plans, whose ranges and escapes must be those of the loops that run.
-        self._planners = Planners(audit(strip_mine(kernel)))
+        planned = kernel
+        if _has(kernel, ir.Loop):
+            from oxide.compiler.optimize.strip_mining import strip_mine
+
+            # Ahead of the plans, whose ranges and escapes must be those of the loops that run.
+            planned = audit(strip_mine(kernel))
+        self._planners = Planners(planned)
         self._shape_matters = kernel.block is None and any(isinstance(node, ir.Collective) for node in statements)
         self._divergences: dict[Dim3 | None, Diagnostic | None] = {}
         self._variants: dict[tuple[Planner, bool, TileTarget | None], dict[Plan, Variant]] = {}

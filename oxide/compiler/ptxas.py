@@ -1,9 +1,9 @@
 """Reading the assembler's log: what a kernel uses, what slowed it down, and why it was refused."""
 
 import re
-from typing import NamedTuple
 
 from oxide.target import register_budget
+from oxide.tuples import NamedTuple
 
 _MOST_REGISTERS = 255
 _SERIALIZED = "wgmma instructions run one at a time, and do not overlap other work"
@@ -42,14 +42,16 @@ def about(log: str, entry: str) -> str:
 
 
 def resources(log: str) -> Resources:
-    def figures(label: str) -> list[int]:
-        return [int(figure) for figure in re.findall(rf"(\d+) {label}", log)] or [0]
+    found = re.findall(r"(\d+) ([a-z ]+)", log)
+
+    def figures(*labels: str) -> list[int]:
+        return [int(figure) for figure, words in found if words.startswith(labels)] or [0]
 
     # A function that is not inlined has a frame and spills of its own.
     return Resources(
         max(figures("registers")),
         max(figures("bytes smem")),
-        max(figures("bytes (?:stack frame|cumulative stack size)")),
+        max(figures("bytes stack frame", "bytes cumulative stack size")),
         sum(figures("bytes spill stores")),
         sum(figures("bytes spill loads")),
     )

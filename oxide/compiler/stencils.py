@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 from oxide.compiler import groups
 from oxide.compiler.launch import Parameter
@@ -12,6 +12,7 @@ from oxide.compiler.types import Dim3
 from oxide.errors import ArgumentError, shown
 from oxide.integers import integer, integers
 from oxide.target import MAX_BLOCK, MAX_THREADS
+from oxide.tuples import NamedTuple
 
 Boundary: TypeAlias = Literal["clamp", "wrap", "reflect", "zero"]
 MAX_HALO = 1024

@@ -11,7 +11,9 @@ from oxide.compiler.types import Dim3
 from oxide.errors import CompileError, Diagnostic
 from oxide.target import MAX_STATIC_SHARED_BYTES, register_budget
 
-_SM_90_ALONE = r"wgmma\.(mma_async|fence|commit_group|wait_group)|setmaxnreg\.(inc|dec)"
+_SM_90_ALONE = (
+    "wgmma.mma_async", "wgmma.fence", "wgmma.commit_group", "wgmma.wait_group", "setmaxnreg.inc", "setmaxnreg.dec"
+)  # fmt: skip
 _MEMORY_LIMITS = {"shared": MAX_STATIC_SHARED_BYTES, "const": 64 * 1024, "local": 512 * 1024}
 
 
@@ -42,7 +44,8 @@ def refuse_breakpoints(variant: Variant, reason: str, remedy: str) -> None:
 
 def target_of_source(source: str, arch: str) -> str:
     """The same for hand-written CUDA C++, whose text alone tells what it needs."""
-    return arch.rstrip("af") + "a" if nvrtc.arch_number(arch) == 90 and re.search(_SM_90_ALONE, source) else arch
+    is_exact = nvrtc.arch_number(arch) == 90 and any(name in source for name in _SM_90_ALONE)
+    return arch.rstrip("af") + "a" if is_exact else arch
 
 
 def bounded(variant: Variant, block: Dim3) -> Variant:

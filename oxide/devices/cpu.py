@@ -8,7 +8,7 @@ import struct
 import sys
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from oxide.devices.cpu_memory import Pool
 from oxide.devices.protocol import (
@@ -27,6 +27,7 @@ from oxide.ptx.arrays import ArrayArgument, describe
 from oxide.ptx.sanitizer import RED_ZONE, Sanitizer
 from oxide.ptx.streams import CpuStream, Engine
 from oxide.target import ARCHITECTURES, MAX_BLOCK, MAX_GRID, MAX_THREADS
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.ptx.profiling import ProfiledProgram

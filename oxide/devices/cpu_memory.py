@@ -10,10 +10,10 @@ import os
 import threading
 import weakref
 from collections import deque
-from typing import NamedTuple
 
 from oxide.errors import OutOfMemoryError
 from oxide.ptx.streams import CpuStream
+from oxide.tuples import NamedTuple
 
 _ALIGNMENT = 256
 _SMALLEST_MAPPING = 128 * 1024

@@ -9,9 +9,10 @@ resource raises only `CaptureInProgress`.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 from oxide.formats import FORMATS
+from oxide.tuples import NamedTuple
 
 Dim3 = tuple[int, int, int]
 StreamHandle = int

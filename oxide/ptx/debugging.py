@@ -3,7 +3,9 @@
 import ctypes
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+from oxide.tuples import NamedTuple
 
 Dim3 = tuple[int, int, int]
 

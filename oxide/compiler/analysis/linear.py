@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from oxide.compiler.analysis.ssa import UseDef
 from oxide.compiler.ir import nodes as ir
+from oxide.tuples import NamedTuple
 
 MODULUS = 256
 """A form looks through overflow and casts, so it is sure only of the bits that the narrowest integer has."""

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Set
-from typing import NamedTuple
 
 from oxide.compiler.analysis.divisibility import Divisibility
 from oxide.compiler.analysis.linear import Linear
@@ -17,6 +16,7 @@ from oxide.compiler.analysis.ssa import UseDef
 from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 _DEPTH = 32
 _GREATEST_DIVISOR = 128

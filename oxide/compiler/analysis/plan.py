@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from oxide.compiler.analysis import rows
 from oxide.compiler.analysis.intervals import Interval, within
@@ -13,6 +12,7 @@ from oxide.compiler.analysis.runs import demands
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.launch import LaunchFacts, Layout
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 _INT32 = (-Scalar.I32.high, Scalar.I32.high)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from oxide.compiler.analysis.divisibility import Divisibility
 from oxide.compiler.analysis.intervals import EXACT, YES, Interval, everything, join, negate, widen, within
@@ -20,6 +20,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.evaluate import MAX_CONJUNCTS
 from oxide.compiler.types import Dim3, Scalar
 from oxide.target import MAX_BLOCK, MAX_GRID
+from oxide.tuples import NamedTuple
 
 _RECOMPUTE_DEPTH = 10
 _MAX_PEELED_ITERATIONS = 24

@@ -6,13 +6,15 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from oxide.compiler.analysis.numbering import LoopPass, Numbering
 from oxide.compiler.analysis.ssa import UseDef
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 WIDEST = 16
 """The bytes of the widest access."""
@@ -104,6 +106,12 @@ def transfers(statements: Iterable[ir.Statement]) -> list[Transfer]:
     return [node for node in found if node.place.array.parameter is not None or node.place.array.space == "shared"]
 
 
+def repeated(nodes: Sequence[Transfer]) -> list[Transfer]:
+    """Those that are one of several loads, or of several stores, of an array. Outside a loop, no other is in a run."""
+    counts = Counter((type(node), node.place.array) for node in nodes)
+    return [node for node in nodes if counts[type(node), node.place.array] > 1]
+
+
 def constant_iterations(counter: ir.Counter | None) -> range | None:
     """The values of a counter that goes up by 1 between constants."""
     values = counter and counter.constant
@@ -144,7 +152,7 @@ class Runs(Numbering):
         return Access(node, when, origin, column.offset * size + node.place.offset, alignment)
 
     def written_out(self, nodes: Sequence[Transfer]) -> list[Run]:
-        return grouped(map(self.access, nodes)) if len(nodes) > 1 else []
+        return grouped(map(self.access, repeated(nodes)))
 
     def along(self, passes: Sequence[LoopPass], nodes: Iterable[Transfer]) -> list[Run]:
         """The runs of the accesses that take short steps along a row from one iteration to the next."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from oxide.compiler.ir import nodes as ir
+from oxide.tuples import NamedTuple
 
 Item: TypeAlias = ir.Statement | ir.Value
 

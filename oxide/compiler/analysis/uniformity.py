@@ -16,7 +16,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Set
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from oxide.compiler.analysis import variation
 from oxide.compiler.analysis.ssa import UseDef
@@ -24,6 +24,7 @@ from oxide.compiler.analysis.variation import Variation, exactly
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.nodes import BLOCK, CLUSTER, GRID, THREAD, WARP, group_level
 from oxide.compiler.types import Dim3, Scalar
+from oxide.tuples import NamedTuple
 
 _VARYING = Variation(THREAD)
 

@@ -12,13 +12,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from oxide.compiler.analysis import divisibility
 from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.nodes import GRID, WARP
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 Offsets: TypeAlias = tuple[int, ...]
 """One for each thread of the block, or a shorter pattern that repeats. Equal offsets are kept as one."""

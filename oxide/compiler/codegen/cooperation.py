@@ -7,12 +7,12 @@ headers. Each is emitted in its own statement, so that it carries the user's lin
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from oxide.compiler.codegen.expressions import ExpressionEmitter, Operand
 from oxide.compiler.frontend.elements import layout
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 _BLOCK_BARRIERS = {
     "sync": "__syncthreads",

@@ -7,10 +7,9 @@ whose length fits in 32 bits, so the step does not overflow.
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from oxide.compiler.analysis.plan import Plan
 from oxide.compiler.ir import nodes as ir
+from oxide.tuples import NamedTuple
 
 
 class RunningIndex(NamedTuple):

@@ -14,7 +14,7 @@ from oxide.compiler.analysis import rows
 from oxide.compiler.analysis.linear import LinearForms
 from oxide.compiler.analysis.plan import Plan
 from oxide.compiler.analysis.ssa import UseDef
-from oxide.compiler.codegen import calls, cooperation, counters, memory
+from oxide.compiler.codegen import counters, memory
 from oxide.compiler.codegen.expressions import TYPES, ExpressionEmitter, Operand, literal
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.launch import Variant
@@ -100,11 +100,12 @@ class _Emitter:
         )
 
     def outermost_body(self) -> None:
-        kernel, at_start, at_end = self.kernel, False, False
-        if kernel.cluster:
-            from oxide.compiler.safety import residence
+        if not (kernel := self.kernel).cluster:
+            return self.body(kernel.body, None)
+        from oxide.compiler.codegen import cooperation
+        from oxide.compiler.safety import residence
 
-            at_start, at_end = residence.needed(kernel)
+        at_start, at_end = residence.needed(kernel)
         if at_start:
             self.write(f"{cooperation.CLUSTER_START};", kernel.span)
         self.body(kernel.body, None)
@@ -234,24 +235,10 @@ class _Emitter:
                 pointer, value = self.address(node.place), self.operand(node.value).text
                 write = memory.access(pointer, node.value.type, node.place, self.sanitize, value)
                 self.write(self.guarded(node.place, f"{write};"), node.span)
-            case ir.Atomic():
-                operands = [self.full(operand).text for operand in node.operands]
-                text = cooperation.atomic(self.exprs, node, self.address(node.place), operands, self.result_of(node))
-                self.write(self.guarded(node.place, text), node.span)
             case ir.Collective(op="converge"):
                 pass
-            case ir.Collective():
-                operands = [self.full(operand).text for operand in ir.operands(node)]
-                result = self.result_of(node)
-                if node.barrier:
-                    row, given, around = cooperation.split_barrier(node, operands)
-                    call = ir.Call((), row, (), node.span, (ir.Place(node.barrier, (ir.ZERO,), 0, ir.TRUE),))
-                    text = around.replace("@", self.code(call, [result or "over"] * len(row.results), given)[0])
-                else:
-                    text = cooperation.collective(self.exprs, node, operands, result)
-                self.write(text, node.span)
-            case ir.Fence():
-                self.write(cooperation.fence(node), node.span)
+            case ir.Atomic() | ir.Collective() | ir.Fence():
+                self.cooperate(node)
             case ir.Clear():
                 # Unpinned, the zeros are set again on the path that skips a loop, and ptxas serialises every `wgmma`.
                 clearing = memory.clearing(node.array, self.arrays[node.array])
@@ -311,7 +298,30 @@ class _Emitter:
             text = f"if ({condition}) {{ {text} }}"
         self.write(" ".join([*map(self.declare, node.results), text]), node.span)
 
+    def cooperate(self, node: ir.Atomic | ir.Collective | ir.Fence) -> None:
+        from oxide.compiler.codegen import cooperation
+
+        match node:
+            case ir.Atomic():
+                operands = [self.full(operand).text for operand in node.operands]
+                text = cooperation.atomic(self.exprs, node, self.address(node.place), operands, self.result_of(node))
+                self.write(self.guarded(node.place, text), node.span)
+            case ir.Collective():
+                operands = [self.full(operand).text for operand in ir.operands(node)]
+                result = self.result_of(node)
+                if node.barrier:
+                    row, given, around = cooperation.split_barrier(node, operands)
+                    call = ir.Call((), row, (), node.span, (ir.Place(node.barrier, (ir.ZERO,), 0, ir.TRUE),))
+                    text = around.replace("@", self.code(call, [result or "over"] * len(row.results), given)[0])
+                else:
+                    text = cooperation.collective(self.exprs, node, operands, result)
+                self.write(text, node.span)
+            case ir.Fence():
+                self.write(cooperation.fence(node), node.span)
+
     def code(self, node: ir.Call, results: Sequence[str], operands: Iterable[str]) -> tuple[str, bool]:
+        from oxide.compiler.codegen import calls
+
         self.calls.append(node)
         if fault_log.SOURCE in node.op.support:
             self.use_fault_log()

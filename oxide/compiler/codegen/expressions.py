@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, assert_never
+from typing import assert_never
 
 from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.operations import float8
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 _NARROW = " ".join(f"typedef u{kind.bits} {kind};" for kind in Scalar if kind.is_narrow)
 TYPES = f"""\

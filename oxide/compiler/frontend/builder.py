@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import gc
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oxide.compiler.frontend.values import Value
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Draft, Emitter, Statements
-from oxide.compiler.ir.layouts import RegisterLayout
 from oxide.compiler.launch import Guard, KernelOptions
 from oxide.compiler.operations.fault_log import MAX_DETAILS
 from oxide.compiler.types import Scalar
 from oxide.errors import Code, CompileError, Diagnostic, Note, Span
+
+if TYPE_CHECKING:
+    from oxide.compiler.ir.layouts import RegisterLayout
 
 MAX_STATEMENTS = 100_000
 MAX_NESTING = 256

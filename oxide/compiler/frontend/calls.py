@@ -9,7 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from oxide.compiler.frontend import (
     advice,
@@ -25,7 +25,6 @@ from oxide.compiler.frontend import (
     records,
     registry,
     signatures,
-    stops,
     subclasses,
     syntax,
 )
@@ -57,6 +56,7 @@ from oxide.compiler.launch import MISSING
 from oxide.compiler.types import Scalar, Struct
 from oxide.errors import CompileError
 from oxide.lang import marks, structs
+from oxide.tuples import NamedTuple
 
 
 class Outcome(NamedTuple):
@@ -368,7 +368,10 @@ def leave(frame: Frame, value: Value, implicit: bool = False) -> None:
         ):
             raise b.error("oxide-type", f"{name}() can reach its end without returning a value", "add a last `return`")
         result = conform(frame, value, annotation, f"the result of {name}()")
-        stops.at_return(frame, result)
+        if frame.builder.stepping:
+            from oxide.compiler.frontend import stops
+
+            stops.at_return(frame, result)
     finally:
         # Even a refused `return` ends its path, so that what follows is not blamed for it.
         frame.variables = {name: frame.variables[name] for name in frame.borrowed} | {RESULT: result}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from oxide.compiler.frontend import attributes, elements, merging, operators, unrolling
 from oxide.compiler.frontend.builder import Builder
@@ -27,6 +27,7 @@ from oxide.compiler.frontend.values import (
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import freeze
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 Row: TypeAlias = Sequence[ir.Value]
 """The scalars of one thread's value."""

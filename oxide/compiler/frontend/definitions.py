@@ -9,11 +9,11 @@ from __future__ import annotations
 import abc
 import ast
 from collections.abc import Mapping
-from typing import NamedTuple
 
 from oxide.compiler.launch import Guard
 from oxide.compiler.types import Scalar
 from oxide.errors import Span
+from oxide.tuples import NamedTuple
 
 
 class Unresolved(Exception):

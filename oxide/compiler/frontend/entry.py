@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from oxide.compiler.frontend import calls, signatures
 from oxide.compiler.frontend.builder import Traits
 from oxide.compiler.frontend.definitions import Definition
@@ -11,6 +9,7 @@ from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.launch import KernelOptions, Parameter
 from oxide.errors import Diagnostic, Span
+from oxide.tuples import NamedTuple
 
 
 class Entry(Traits):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from oxide.compiler.frontend import (
     advice,
     aliasing,
-    array_printing,
     arrays,
     attributes,
     calls,
@@ -298,5 +297,7 @@ def _piece(frame: Frame, node: ast.expr) -> str | Formatted:
             specification += str(known_integer(frame.builder, frame.evaluate(piece.value), "a format's width"))
         else:
             specification += str(ast.literal_eval(piece))
+    from oxide.compiler.frontend import array_printing
+
     value = array_printing.written(frame, frame.evaluate(node.value))
     return Formatted(value, chr(node.conversion) if node.conversion > 0 else "", specification)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import ast
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from oxide.compiler.frontend import merging
 from oxide.compiler.frontend.builder import AlreadyReported, Builder, LimitExceeded
@@ -16,6 +16,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Statements
 from oxide.compiler.types import Element
 from oxide.errors import CompileError, Span
+from oxide.tuples import NamedTuple
 
 RESULT = "<result>"
 """The name under which a returned or chosen value travels along an edge."""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
-from oxide.compiler.frontend import advice, aliasing, arrays, attributes, calls, records, row_stores, sequences, syntax
+from oxide.compiler.frontend import advice, aliasing, arrays, attributes, calls, records, sequences, syntax
 from oxide.compiler.frontend.conformance import conform
 from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.promotion import present
@@ -28,6 +28,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.launch import MISSING
 from oxide.compiler.types import Scalar, Struct
 from oxide.errors import Code
+from oxide.tuples import NamedTuple
 
 
 class Variable(NamedTuple):
@@ -244,6 +245,8 @@ def store(frame: Frame, location: Location, value: Value) -> None:
         case Variable():
             bind(frame, location.node.id, value)
         case Element() if location.view.rank:
+            from oxide.compiler.frontend import row_stores
+
             row_stores.assign(frame, location.view, value, location.has_range)
         case Element():
             arrays.store(frame, location.view, value, location.path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from oxide.compiler.frontend import clusters, generics, subclasses
 from oxide.compiler.frontend.builder import Builder
@@ -38,6 +38,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Statements
 from oxide.compiler.types import Scalar
 from oxide.errors import CompileError, Span
+from oxide.tuples import NamedTuple
 
 Variables: TypeAlias = dict[str, Value]
 _V = TypeVar("_V")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from oxide.compiler.frontend.values import (
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.operations.debugging import Reader, Snapshot
 from oxide.compiler.types import Held, Scalar, Struct, TupleType, ValueType
+from oxide.tuples import NamedTuple
 
 _CONVERSIONS = {"r": repr, "s": str, "a": ascii}
 

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Hashable
-from typing import NamedTuple, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 from oxide.compiler.frontend.values import Value
+from oxide.tuples import NamedTuple
 
 Handler: TypeAlias = Callable[..., Value]
 _H = TypeVar("_H", bound=Handler)

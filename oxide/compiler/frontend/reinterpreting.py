@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from oxide.compiler.frontend import signatures, views
 from oxide.compiler.frontend.builder import Builder, literally
@@ -23,6 +22,7 @@ from oxide.compiler.frontend.values import AxisRange, Tuple, Value, View, descri
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.types import Element
 from oxide.lang.slices import MAX_RANK
+from oxide.tuples import NamedTuple
 
 _BEYOND_ANY_SIZE = 1 << 30
 """No shared or local array has this many elements, and the product of two such numbers does not wrap."""

@@ -11,10 +11,7 @@ from oxide.compiler.frontend import (
     calls,
     expressions,
     locations,
-    loops,
-    matching,
     merging,
-    messages,
     operators,
     syntax,
     views,
@@ -46,11 +43,13 @@ def execute(frame: Frame, node: ast.stmt) -> bool:
             frame.evaluate(node.value)
         case ast.If():
             return _if(frame, node)
-        case ast.For():
-            return loops.for_loop(frame, node)
-        case ast.While():
-            return loops.while_loop(frame, node)
+        case ast.For() | ast.While():
+            from oxide.compiler.frontend import loops
+
+            return loops.for_loop(frame, node) if isinstance(node, ast.For) else loops.while_loop(frame, node)
         case ast.Match():
+            from oxide.compiler.frontend import matching
+
             return matching.match(frame, node)
         case ast.With():
             return _unsafe(frame, node)
@@ -203,6 +202,8 @@ def _check(
     frame: Frame, condition: ir.Value, written: str, parts: Sequence[ast.expr] = (), say: Callable[..., str] = str
 ) -> None:
     if parts:
+        from oxide.compiler.frontend import messages
+
         messages.check(frame, condition, parts, written, say)
     else:
         frame.builder.check(condition, "assertion", literally(written))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable, Sequence
 
-from oxide.compiler.frontend import calls, expressions, locations, statements, stops, syntax
+from oxide.compiler.frontend import calls, expressions, locations, statements, syntax
 from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.values import Broken, Value
 
@@ -27,7 +27,10 @@ class Translator(Frame):
         b.spend()
         reached: list[bool] = []
         with b.at(self.span(node)):
-            stops.at_statement(self, node)
+            if self.builder.stepping:
+                from oxide.compiler.frontend import stops
+
+                stops.at_statement(self, node)
             self.attempt(lambda: reached.append(statements.execute(self, node)))
         if reached:
             return reached[0]

@@ -5,11 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.types import Scalar, Struct, slice_name
 from oxide.errors import Code
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.compiler.frontend.frame import Frame

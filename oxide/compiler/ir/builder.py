@@ -6,14 +6,17 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.ir.layouts import RegisterLayout
 from oxide.compiler.ir.schema import MACHINE_TYPES
 from oxide.compiler.types import Access, Dim3, Element, Scalar
 from oxide.errors import Span
+from oxide.tuples import NamedTuple
+
+if TYPE_CHECKING:
+    from oxide.compiler.ir.layouts import RegisterLayout
 
 _SLOW = ("div", "floordiv", "mod")
 _MAX_SPECULATED = 8

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from oxide.compiler.ir.integers import Integer
 from oxide.compiler.ir.nodes import WARP
 from oxide.target import WARPGROUP
+from oxide.tuples import NamedTuple
 
 FRAGMENT_ROWS, FRAGMENT_COLUMNS = 16, 8
 """Of the accumulator of one `mma.sync`."""

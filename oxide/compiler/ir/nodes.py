@@ -13,23 +13,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import (
-    TYPE_CHECKING,
-    ClassVar,
-    Literal,
-    NamedTuple,
-    TypeAlias,
-    TypeGuard,
-    TypeVar,
-    cast,
-    dataclass_transform,
-)
+from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias, TypeGuard, TypeVar, cast, dataclass_transform
 
 from oxide.compiler.ir.schema import Group as Group
 from oxide.compiler.ir.schema import Intrinsic as Intrinsic
 from oxide.compiler.ir.schema import Space as Space
 from oxide.compiler.types import Access, Claim, Dim3, Element, Scalar
 from oxide.errors import Span
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.compiler.ir.layouts import RegisterLayout

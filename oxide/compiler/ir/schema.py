@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, ParamSpec, TypeAlias
+from typing import Any, Literal, ParamSpec, TypeAlias
 
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 Space: TypeAlias = Literal["global", "shared", "local", "constant"]
 Group: TypeAlias = Literal["warp", "warpgroup", "block", "cluster", "grid"]

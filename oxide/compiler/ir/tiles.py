@@ -6,12 +6,13 @@ it run each of these statements together. `lower/tiles.py` replaces them for one
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.layouts import SWIZZLE_PERIOD, Role
 from oxide.compiler.ir.nodes import _node
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 StepOp: TypeAlias = Literal["open", "fill", "wait", "release", "close"]
 

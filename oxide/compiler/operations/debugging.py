@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from oxide.compiler.ir.nodes import Array
 from oxide.compiler.ir.schema import Intrinsic, Use, family, signature
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray

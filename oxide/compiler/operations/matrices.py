@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from oxide.compiler.ir.schema import MACHINE_TYPES, Intrinsic, Use, family, signature
 from oxide.compiler.operations.asm import instruction, vector
 from oxide.compiler.types import Scalar
 from oxide.target import WARPGROUP, MatrixShape
+from oxide.tuples import NamedTuple
 
 PENDING = range(8)
 """How many groups a wait may leave."""

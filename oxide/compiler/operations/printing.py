@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from oxide.compiler.ir.schema import Intrinsic, family, signature
 from oxide.compiler.operations import numerals
 from oxide.compiler.operations.asm import c_string
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 # The fewest digits that still name the same float are those of a nearby double, which `%.15g` then shows exactly.
 _SHORTEST = """\

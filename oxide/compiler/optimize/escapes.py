@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from oxide.compiler.analysis import dependence, ranges
 from oxide.compiler.analysis.intervals import Interval
@@ -29,6 +29,7 @@ from oxide.compiler.ir.rewrite import closed, with_bodies, with_operands
 from oxide.compiler.operations import fault_log
 from oxide.compiler.optimize.votes import Votes
 from oxide.compiler.types import Dim3, Scalar
+from oxide.tuples import NamedTuple
 
 POLL_INTERVAL = 256
 """Iterations between reads of the log. A power of two."""

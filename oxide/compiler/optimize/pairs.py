@@ -28,8 +28,6 @@ _MOST_BYTES = 32
 
 def pair_conversions(kernel: ir.Function) -> ir.Function:
     """It must follow the passes that make wide accesses."""
-    if not any(node.result.type.is_float8 or node.operands[0].type.is_float8 for node in ir.find(kernel.body, ir.Let)):
-        return kernel
     while widened := next(filter(None, (_widened(kernel, array) for array in kernel.arrays)), None):
         kernel = widened
     return remove_dead_code(replace(kernel, body=_paired(kernel.body)))

@@ -11,14 +11,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from oxide.compiler.analysis.plan import Plan
-from oxide.compiler.analysis.runs import transfers
+from oxide.compiler.analysis.runs import repeated, transfers
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.launch import NarrowAccess
 from oxide.compiler.optimize.dead_code import remove_dead_code
-from oxide.compiler.optimize.narrow import narrow_accesses
-from oxide.compiler.optimize.wide_loops import LoopWidener
-from oxide.compiler.optimize.wide_sequences import SequenceWidener
-from oxide.compiler.optimize.windows import Widening
 from oxide.compiler.types import Scalar
 
 
@@ -28,8 +24,15 @@ def vectorize(kernel: ir.Function, plan: Plan) -> tuple[ir.Function, Plan, tuple
 
     It must follow the passes that reason about each `Load` and `Store`.
     """
-    if not transfers(ir.walk(kernel.body)):
+    if not (accesses := transfers(ir.walk(kernel.body))):
         return kernel, plan, ()
+    if not repeated(accesses) and not any(ir.find(kernel.body, ir.Loop)):
+        return kernel, plan._replace(aligned=frozenset()), ()
+    from oxide.compiler.optimize.narrow import narrow_accesses
+    from oxide.compiler.optimize.wide_loops import LoopWidener
+    from oxide.compiler.optimize.wide_sequences import SequenceWidener
+    from oxide.compiler.optimize.windows import Widening
+
     state = Widening(kernel, plan)
     loops = LoopWidener(state)
     body = SequenceWidener(state).body(loops.body(kernel.body))

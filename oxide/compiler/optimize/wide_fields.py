@@ -13,13 +13,12 @@ from dataclasses import replace
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.rewrite import with_bodies
-from oxide.compiler.types import Scalar, Struct
+from oxide.compiler.operations.memory import wide_load, wide_store
+from oxide.compiler.types import Scalar
 
 
 def widen_fields(kernel: ir.Function) -> ir.Function:
     """It must follow the passes that reason about each `Load` and `Store`."""
-    if not any(isinstance(array.element, Struct) for array in kernel.arrays):
-        return kernel
     return replace(kernel, body=tuple(_body(kernel.body)))
 
 
@@ -49,8 +48,6 @@ def _wide_place(node: ir.Statement) -> object:
 
 
 def _wide(accesses: list[ir.Load | ir.Store]) -> ir.Call | None:
-    from oxide.compiler.operations.memory import wide_load, wide_store
-
     first, kind = accesses[0], _type_of(accesses[0])
     width = first.place.array.element.alignment
     slots, length = tuple(node.place.offset % width // kind.size for node in accesses), width // kind.size

@@ -19,11 +19,12 @@ A kernel may end at any point of the cycle, since the barrier goes with its bloc
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 from oxide.compiler.analysis.flow import Flow
 from oxide.compiler.ir import nodes as ir
 from oxide.errors import Diagnostic, Note
+from oxide.tuples import NamedTuple
 
 _Stage: TypeAlias = Literal["unmade", "ready", "arrived", "invalid"]
 

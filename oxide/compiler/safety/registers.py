@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
@@ -22,6 +22,7 @@ from oxide.compiler.operations.barriers import setmaxnreg
 from oxide.compiler.operations.hardware import may_set_registers
 from oxide.errors import Diagnostic, Span
 from oxide.target import WARPGROUP, registers_at_entry
+from oxide.tuples import NamedTuple
 
 _MOST_PATHS = 16
 

@@ -12,11 +12,10 @@ convergence rule leaves none that it has skipped. Barriers inside `unsafe` are n
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from oxide.compiler.analysis.dependence import exits
 from oxide.compiler.analysis.flow import Flow
 from oxide.compiler.ir import nodes as ir
+from oxide.tuples import NamedTuple
 
 
 class _ResidenceState(NamedTuple):

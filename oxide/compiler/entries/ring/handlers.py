@@ -9,7 +9,6 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 from oxide.compiler.entries.ring import masking, operations
 from oxide.compiler.entries.ring.context import HandlerTranslator, check_payload
@@ -29,6 +28,7 @@ from oxide.compiler.types import Element
 from oxide.errors import CompileError, Diagnostic, Span
 from oxide.lang.ring import RingContext
 from oxide.target import MAX_STATIC_SHARED_BYTES
+from oxide.tuples import NamedTuple
 
 _FORM = "write `def handle(ctx: ox.RingContext, msg: Request, ...) -> Response`, where both are @ox.struct classes"
 

@@ -11,10 +11,10 @@ from __future__ import annotations
 
 import enum
 import hashlib
-from typing import NamedTuple
 
 from oxide.compiler.entries.ring.options import RingOptions
 from oxide.compiler.types import Element, Held, Struct, TupleType, ValueType
+from oxide.tuples import NamedTuple
 
 MAGIC = 0x52494E474B45524E
 ENVELOPE_BYTES = 256

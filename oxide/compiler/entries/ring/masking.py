@@ -16,7 +16,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
 
 from oxide.compiler.analysis.dependence import dataflow, deciders
 from oxide.compiler.entries.ring.operations import HAS_MESSAGE, LIVE, is_personal
@@ -26,6 +25,7 @@ from oxide.compiler.lower.collectives import lower_collectives
 from oxide.compiler.optimize import escapes
 from oxide.compiler.types import Scalar
 from oxide.errors import Span
+from oxide.tuples import NamedTuple
 
 _VOTES = {"sync_count": False, "sync_or": False, "any": False, "ballot": False, "sync_and": True, "all": True}
 """The vote that changes nothing."""

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from oxide.compiler.launch import BadOption
 from oxide.errors import shown
 from oxide.integers import integer
+from oxide.tuples import NamedTuple
 
 _RANGES = {
     "block_size": (1, 1024),

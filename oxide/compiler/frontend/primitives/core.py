@@ -16,7 +16,6 @@ from oxide.compiler.frontend import (
     elements,
     operators,
     records,
-    reinterpreting,
     sequences,
 )
 from oxide.compiler.frontend.builder import Builder
@@ -97,11 +96,15 @@ def _get_mut(frame: Frame, self: View, index: Value) -> Value:
 
 @method(View, "view")
 def _view(frame: Frame, self: View, dtype: Value) -> Value:
+    from oxide.compiler.frontend import reinterpreting
+
     return reinterpreting.as_elements(frame, self, dtype)
 
 
 @method(View, "reshape")
 def _reshape(frame: Frame, self: View, *shape: Value) -> Value:
+    from oxide.compiler.frontend import reinterpreting
+
     return reinterpreting.in_shape(frame, self, shape)
 
 

@@ -6,7 +6,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from oxide.compiler.frontend import array_printing, records, stops
 from oxide.compiler.frontend.builder import Builder
@@ -33,6 +33,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.operations import numerals, printing
 from oxide.compiler.types import Scalar
 from oxide.errors import CompileError
+from oxide.tuples import NamedTuple
 
 _MAX_ARGUMENTS = 32
 """CUDA's limit. Past it, `printf` shows the conversions as they stand."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from oxide.compiler.frontend import arrays, views
 from oxide.compiler.frontend.builder import Builder, literally
@@ -17,6 +17,7 @@ from oxide.compiler.frontend.values import NONE, Slot, Static, Value, View, desc
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.types import Scalar
 from oxide.target import WARPGROUP
+from oxide.tuples import NamedTuple
 
 _Word = TypeVar("_Word", bound=str)
 

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.layouts import CHUNK
 from oxide.compiler.ir.tiles import PipelineStep
 from oxide.compiler.launch import LaunchFacts, Layout
 from oxide.compiler.operations.tiles import MIN_ARCH
+from oxide.tuples import NamedTuple
 
 FARTHEST_BOX = 2**31 - 512
 """A box's coordinates are i32, and may lie a box beyond the end."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Emitter
@@ -14,6 +13,7 @@ from oxide.compiler.launch import BoxPlan
 from oxide.compiler.lower.tiles.sources import ArrayOrder, TileTarget
 from oxide.compiler.operations.barriers import fence_proxy_async
 from oxide.compiler.types import Scalar
+from oxide.tuples import NamedTuple
 
 HOPPER = 90
 

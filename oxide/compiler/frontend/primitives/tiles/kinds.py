@@ -14,7 +14,7 @@ import math
 import typing
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, TypeVar
 
 from oxide.compiler.frontend import conformance, merging, signatures
 from oxide.compiler.frontend.builder import Builder
@@ -27,6 +27,7 @@ from oxide.compiler.ir.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, RegisterL
 from oxide.compiler.ir.tiles import Pack, Unpack
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
+from oxide.tuples import NamedTuple
 
 MOST_REGISTERS = 256
 _TRANSPOSING = "only a pipeline's SharedTile has .transpose(); or load from a transposed view of the array"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from oxide.compiler.frontend import comparison
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
@@ -16,6 +14,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.tiles import Mma, StagedTile, StoreTile
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
+from oxide.tuples import NamedTuple
 
 
 class _Factor(NamedTuple):

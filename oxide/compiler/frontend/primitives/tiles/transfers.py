@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from oxide.compiler.frontend import arrays, elements, merging, views
 from oxide.compiler.frontend.builder import Builder
@@ -24,6 +23,7 @@ from oxide.compiler.ir.layouts import CHUNK, RegisterLayout
 from oxide.compiler.ir.tiles import ConvertLayout
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
+from oxide.tuples import NamedTuple
 
 
 class Area(NamedTuple):
