@@ -63,6 +63,7 @@ if TYPE_CHECKING:
     from oxide.patterns.stencils import Stencil, stencil
     from oxide.profiler import profile
     from oxide.runtime.graphs import Graph
+    from oxide.runtime.indices import Distinct, Offsets
     from oxide.runtime.operations import Operation, download, gather, upload
 else:
     # Each of these is loaded when it is first named, from a module of that name or from the module given.
@@ -77,6 +78,7 @@ else:
         **dict.fromkeys(("Stencil", "stencil"), "patterns.stencils"),
         "profile": "profiler",
         "Graph": "runtime.graphs",
+        **dict.fromkeys(("Distinct", "Offsets"), "runtime.indices"),
         **dict.fromkeys(("Operation", "download", "gather", "upload"), "runtime.operations"),
     }
 
@@ -102,6 +104,7 @@ __all__ = [
     "DisjointSlice4D",
     "DisjointSlice5D",
     "DisjointSlice6D",
+    "Distinct",
     "DriverError",
     "DynamicSharedArray",
     "Event",
@@ -120,6 +123,7 @@ __all__ = [
     "MutSlice4D",
     "MutSlice5D",
     "MutSlice6D",
+    "Offsets",
     "Operation",
     "OxideError",
     "PinnedBuffer",

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from oxide.compiler.analysis.grids import constant_grid, declared_grid, without_grid
 from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.launch import Inadmissible, LaunchFacts
@@ -35,7 +36,8 @@ class _Objection(NamedTuple):
 
 class Admission:
     def __init__(self, kernel: ir.Function) -> None:
-        self.kernel = kernel
+        self.kernel = without_grid(kernel)
+        self._grid, self._constant_grid = declared_grid(kernel), constant_grid(kernel)
         read = {operand for node in ir.walk(kernel.preamble) for operand in ir.operands(node)}
         self.inputs = [item for item in kernel.inputs if item.variable in read]
         self._multiple, self._warp_operation = ir.warp_multiple(kernel)
@@ -45,9 +47,26 @@ class Admission:
         kernel = self.kernel
         check_clusters_exist(kernel, launch.arch)
         # What the declarations rule out comes first, since no change to the launch would mend it.
-        objection = self._to_declarations(kernel.block) or self._to_geometry(launch.block, launch.grid)
-        if objection := objection or self._to_arguments(launch):
+        if objection := self._to_declarations(kernel.block):
             raise objection.error()
+        if self._grid and (grid := self.grid(launch)) != launch.grid:
+            source = "" if None not in self._constant_grid else " for these arguments"
+            problem = f"{kernel.name} is declared with grid={grid}{source}, but this launch has grid {launch.grid}"
+            plain = f", or with no brackets: {kernel.name}(...)" if kernel.block else ""
+            raise Inadmissible(problem, "launch it with the declared grid" + plain)
+        if objection := self._to_geometry(launch.block, launch.grid) or self._to_arguments(launch, {}):
+            raise objection.error()
+
+    def grid(self, launch: LaunchFacts) -> Dim3:
+        """The declared grid for a launch's arguments. Raises `LaunchError` unless they meet `requires`."""
+        values: dict[ir.Var, evaluate.Number] = {}
+        if objection := self._to_arguments(launch, values):
+            raise objection.error()
+        x, y, z = (int(evaluate.value_of(size, values)) for size in self._grid)
+        if min(x, y, z) < 0:
+            problem = f"the `grid` of {self.kernel.name} gives {(x, y, z)} for these arguments, which is negative"
+            raise Inadmissible(problem, "clamp it with max(..., 0); an empty grid runs nothing")
+        return x, y, z
 
     def refusal(self, open_block: Sequence[int | None], shared_limit: int) -> Diagnostic | None:
         """Why no launch's geometry or device suits the kernel, if that is certain.
@@ -86,6 +105,12 @@ class Admission:
             return _Objection(problem, f"declare `block={self._flattened(block)}`" + self._higher_witness(block))
         if problem := cluster and self._shared_witness("cluster", cluster):
             return _Objection(problem, f"declare `cluster={self._flattened(cluster)}`" + self._higher_witness(cluster))
+        if self._grid:
+            x, y, z = (1 if size is None else size for size in self._constant_grid)
+            if x * y * z and (problem := self._shared_witness("grid", (x, y, z))):
+                return _Objection(problem, "declare a grid along the witness's axes" + self._higher_witness((x, y, z)))
+            if cluster and any((size or 0) % n for size, n in zip(self._constant_grid, cluster, strict=True)):
+                return self._partial_cluster(f"its declared grid has {self._constant_grid}".replace("None", "?"))
         if block and (objection := self._partial_warp(block)):
             return objection._replace(fix=f"declare `block={_format_block(_rounded_up(block, width))}`")
         return None
@@ -93,11 +118,7 @@ class Admission:
     def _to_geometry(self, block: Dim3, grid: Dim3) -> _Objection | None:
         kernel = self.kernel
         if kernel.cluster and any(blocks % size for blocks, size in zip(grid, kernel.cluster, strict=True)):
-            problem = (
-                f"{kernel.name} is declared with cluster={kernel.cluster}, which must divide the grid along each axis, "
-                f"but this launch has grid {grid}"
-            )
-            return _Objection(problem, "round the grid up, or use forall, which does")
+            return self._partial_cluster(f"this launch has grid {grid}")
         if kernel.block not in (None, block):
             problem = f"{kernel.name} is declared with block={kernel.block}, but this launch has block {block}"
             return _Objection(problem, "launch it with the declared block, or use forall, which does")
@@ -106,6 +127,13 @@ class Admission:
                 fix = f"launch with a {what} of {self._flattened(dimensions)}"
                 return _Objection(shared, fix + self._higher_witness(dimensions))
         return self._partial_warp(block)
+
+    def _partial_cluster(self, but: str) -> _Objection:
+        name, cluster = self.kernel.name, self.kernel.cluster
+        problem = f"{name} is declared with cluster={cluster}, which must divide the grid along each axis, but {but}"
+        if self._grid:
+            return _Objection(problem, "round `grid=` up to whole clusters")
+        return _Objection(problem, "round the grid up, or use forall, which does")
 
     def _shared_witness(self, what: str, dimensions: Dim3) -> str | None:
         name, rank = self.kernel.name, self.kernel.witness_rank
@@ -147,8 +175,9 @@ class Admission:
         sized = (array for array in fixed if all(isinstance(length, ir.Const) for length in array.shape))
         return sum(stage_memory(kernel)) + sum(array.nbytes for array in sized)
 
-    def _to_arguments(self, launch: LaunchFacts) -> _Objection | None:
-        values = {variable: evaluate.convert(variable.type, launch.value(source)) for variable, source in self.inputs}
+    def _to_arguments(self, launch: LaunchFacts, values: dict[ir.Var, evaluate.Number]) -> _Objection | None:
+        """Leaves the preamble's variables in `values`."""
+        values |= {variable: evaluate.convert(variable.type, launch.value(source)) for variable, source in self.inputs}
         if not (broken := evaluate.broken_requirement(self.kernel.preamble, values)):
             return None
         sides = ", ".join(f"{text} is {evaluate.value_of(value, values)}" for text, value in broken.sides)

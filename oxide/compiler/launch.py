@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 from oxide.compiler.groups import ArgumentGroup
 from oxide.compiler.ir.nodes import Call, Site, Source
-from oxide.compiler.types import Access, ArgumentType, ArrayType, Dim3, Element, Scalar, TupleType
+from oxide.compiler.types import Access, ArgumentType, ArrayType, Claim, Dim3, Element, Scalar, TupleType
 from oxide.errors import LaunchError, Span
 
 _FlagClass: TypeAlias = type[enum.IntFlag]
@@ -23,6 +23,8 @@ class KernelOptions(NamedTuple):
     fast_math: bool = False
     min_blocks: int | None = None
     cluster: Dim3 | None = None
+    grid: Dim3 | Callable[..., object] | None = None
+    """mypy gives a function's `Definition`, and may give a size as an `Opaque`."""
 
 
 class BadOption(Exception):
@@ -60,6 +62,7 @@ class Parameter(NamedTuple):
     """The outermost one that it is a member of."""
     flags: _FlagClass | None = None
     """The class that a value is declared to have."""
+    claim: Claim | None = None
 
     @property
     def variables(self) -> tuple[TypeVar, ...]:
@@ -78,7 +81,7 @@ class Parameter(NamedTuple):
         if self.kind != "array":
             return kind
         assert not isinstance(kind, TupleType)
-        return ArrayType(self.access, self.rank, kind.sized if isinstance(kind, Scalar) else kind)
+        return ArrayType(self.access, self.rank, kind.sized if isinstance(kind, Scalar) else kind, self.claim)
 
 
 class Guard(NamedTuple):

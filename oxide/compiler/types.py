@@ -15,6 +15,7 @@ Kind: TypeAlias = Literal["bool", "signed", "unsigned", "float", "complex"]
 Access: TypeAlias = Literal["read", "disjoint", "mutable"]
 Claim: TypeAlias = Literal["distinct", "offsets"]
 """What `ox.Distinct` and `ox.Offsets` say of an array."""
+CLAIM_NAMES: dict[Claim, str] = {"distinct": "Distinct", "offsets": "Offsets"}
 
 
 class Scalar(enum.Enum):
@@ -185,9 +186,10 @@ class ArrayType(NamedTuple):
     access: Access
     rank: int
     element: Element
+    claim: Claim | None = None
 
     def __str__(self) -> str:
-        return f"{slice_name(self.access, self.rank)}[{self.element}]"
+        return f"{slice_name(self.access, self.rank, self.claim)}[{self.element}]"
 
 
 class MapType(NamedTuple):
@@ -278,7 +280,9 @@ ArgumentType: TypeAlias = (
 """All that the compiler knows of one argument. A kernel has one specialisation per tuple of these."""
 
 
-def slice_name(access: Access, rank: int) -> str:
+def slice_name(access: Access, rank: int, claim: Claim | None = None) -> str:
+    if claim:
+        return CLAIM_NAMES[claim]
     family = {"read": "Slice", "disjoint": "DisjointSlice", "mutable": "MutSlice"}[access]
     return family + ("" if rank == 1 else f"{rank}D")
 

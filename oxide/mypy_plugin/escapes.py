@@ -406,7 +406,7 @@ class Search:
         if isinstance(annotation, ast.BinOp):
             return self._is_read_only(annotation.left, kernel)
         found = self.linked.meaning(annotation.value, kernel) if isinstance(annotation, ast.Subscript) else None
-        return isinstance(found, str) and bool(re.fullmatch(r"Slice(\dD)?", found.rpartition(".")[2]))
+        return isinstance(found, str) and bool(re.fullmatch(r"Slice(\dD)?|Distinct|Offsets", found.rpartition(".")[2]))
 
     def _passed_to_a_value(
         self, scope: PyScope, call: ast.Call, name: str, place: int | str | None, alias: Alias

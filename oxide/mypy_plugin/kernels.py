@@ -9,7 +9,7 @@ import functools
 import itertools
 import typing
 from collections.abc import Callable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from oxide.compiler import rules
 from oxide.compiler.entries.ring.handlers import RingEntry
@@ -209,11 +209,21 @@ class _Options:
 
     def kernel(self) -> KernelOptions:
         given = {name: value for name, value in self.given.items() if name != "requires"}
+        if (grid := self._open_grid()) is not None:
+            del given["grid"]
         vague = [name for name in given if any(isinstance(part, Opaque | Unresolved) for part in _parts(given[name]))]
         for name in (name for name in vague if name in KernelOptions._fields and name not in kernel_options.ASSUMED):
             self._needed(name)
             raise Unresolved(f"its `{name}` is known only when the program runs", "write it as a constant")
-        return self._read(kernel_options.read_options, given, kernel_options.ASSUMED.keys() & vague)
+        options = self._read(kernel_options.read_options, given, kernel_options.ASSUMED.keys() & vague)
+        return options if grid is None else options._replace(grid=grid)
+
+    def _open_grid(self) -> Any:
+        """The definition of a grid's function, or its sizes if some are unknown, as a factory's parameter is."""
+        if definition := standins.definition_of(given := self.given.get("grid")):
+            return definition
+        sizes = tuple(_parts(given))
+        return sizes if any(isinstance(size, Opaque) for size in sizes) else None
 
     def open_block(self) -> list[int | Opaque]:
         """The sizes of a block, if some are unknown, as a factory's parameter is."""

@@ -229,8 +229,9 @@ class ArgumentCheck:
             return Parameter(given.name, "value", None, Span("", 0))
         assert isinstance(given.formal, Instance)
         wanted, (rank, access) = widths.of_slice(given.formal), SLICES[given.formal.type.fullname]
+        claim = widths.CLAIMS.get(given.formal.type.fullname)
         element = wanted.width or Struct(self._elements(wanted), (), 0, 1, None)
-        return Parameter(given.name, "array", element, Span("", 0), access, rank)
+        return Parameter(given.name, "array", element, Span("", 0), access, rank, claim=claim)
 
     def _array(self, given: _Given) -> Refusal | None:
         assert isinstance(given.formal, Instance)

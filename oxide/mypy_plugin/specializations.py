@@ -91,7 +91,7 @@ def _never_admitted(subject: Subject) -> Diagnostic | None:
     """Why every launch is refused. One specialisation that can be launched is enough, as `requires` may intend."""
     definition, options, requires, entry, _ = subject.declaration
     open_block = entry.sizes if isinstance(entry, OpenBlockEntry) else ()
-    declares = options.block or open_block or options.cluster or requires
+    declares = options.block or open_block or options.cluster or options.grid or requires
     if subject.helper or not (declares or any("raw" in line for line in definition.lines)):
         return None
     refusals = []
@@ -139,6 +139,12 @@ def _choices(subject: Subject) -> Iterator[tuple[_Choice, bool]]:
     parameters = [slot for slot in subject.slots if isinstance(slot, Parameter)]
     variables = list(dict.fromkeys(variable for slot in parameters for variable in slot.variables))
     options = [_admitted(variable, subject.structs) for variable in variables]
+    # Those of a `Distinct` or an `Offsets` stand for integers. The front end refuses one that admits none.
+    indices = {variable for slot in parameters if slot.claim for variable in slot.variables}
+    options = [
+        [kind for kind in kinds if variable not in indices or (isinstance(kind, Scalar) and kind.is_integer)] or kinds
+        for variable, kinds in zip(variables, options, strict=True)
+    ]
     if not all(options):
         return
     # Safety can depend on a type only through integers, which may become indices, or through a struct's methods.
@@ -318,7 +324,8 @@ def helper_slots(definition: Definition) -> list[Slot] | None:
             slots.append(Parameter(node.arg, "function", kind, span, optional=optional))
         elif form and form[2] and isinstance(kind, Scalar | Struct | TypeVar):
             element = kind if isinstance(kind, TypeVar) else signatures.stored(kind)
-            slots.append(Parameter(node.arg, "array", element, span, form[1], form[2], optional))
+            claim = signatures.claim_of(annotation)
+            slots.append(Parameter(node.arg, "array", element, span, form[1], form[2], optional, claim=claim))
         elif form or kind is None:
             return None
         else:

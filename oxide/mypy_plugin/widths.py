@@ -12,7 +12,7 @@ from typing import NamedTuple, get_args
 from mypy.nodes import SymbolTableNode, TypeAlias, TypeInfo
 from mypy.types import AnyType, Instance, LiteralType, TupleType, Type, TypeOfAny, UnionType, get_proper_type
 
-from oxide.compiler.types import Access, Scalar, slice_name
+from oxide.compiler.types import CLAIM_NAMES, Access, Scalar, slice_name
 from oxide.lang.slices import MAX_RANK
 
 BUFFER = "oxide.runtime.buffers.DeviceBuffer"
@@ -21,6 +21,8 @@ SLICES: dict[str, tuple[int, Access]] = {
     for access in get_args(Access)
     for rank in range(1, MAX_RANK + 1)
 }
+CLAIMS = {f"oxide.runtime.indices.{name}": claim for claim, name in CLAIM_NAMES.items()}
+SLICES.update(dict.fromkeys(CLAIMS, (1, "read")))
 
 Lookup = Callable[[str], SymbolTableNode | None]
 

@@ -245,6 +245,10 @@ def _array(parameter: Parameter, value: Any, queue: Queue) -> ArrayOperand:
         copies = not (form.contiguous if operand.host is None else operand.host.flags.c_contiguous)
         detail = f", with shape {form.shape}" + ", and is not contiguous" * copies
         raise binding.wrong_rank(parameter, len(form.shape), detail, copies)
+    if parameter.claim and not (form.item.scalar and form.item.scalar.is_integer):
+        raise binding.not_integers(parameter, form.item)
+    if parameter.claim and not (isinstance(value, BufferView) and value._claim == parameter.claim):
+        raise Refusal(f"{declared(parameter)}, but the array has not been checked", "check it with that class first")
     if parameter.access != "read" and form.readonly:
         raise Refusal(
             f"{declared(parameter)}, but the array is read-only", "pass a writable copy, and read the result from that"

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from typing import TypeVar
 
 from oxide.compiler.launch import Parameter
-from oxide.compiler.types import slice_name
+from oxide.compiler.types import CLAIM_NAMES, slice_name
 from oxide.runtime.callers import Refusal
 
 
@@ -43,6 +43,8 @@ def declared(parameter: Parameter) -> str:
     if parameter.kind in ("value", "const"):
         return f"`{parameter.name}` has type {element}"
     family = "TensorMap" if parameter.kind == "tensor_map" else slice_name(parameter.access, parameter.rank)
+    if parameter.claim:
+        return f"`{parameter.name}` is an ox.{CLAIM_NAMES[parameter.claim]}[{element}]"
     return f"`{parameter.name}` is a {family}[{element}]"
 
 
@@ -65,6 +67,10 @@ def wrong_elements(parameter: Parameter, wanted: object, held: object, dtype: st
     variable = parameter.type.__name__ if isinstance(parameter.type, TypeVar) else None
     reason = f" with {variable} = {wanted} from another argument" if variable else ""
     return Refusal(f"{declared(parameter)}{reason}, but the array holds {held}", f"make the array with dtype {dtype}")
+
+
+def not_integers(parameter: Parameter, held: object) -> Refusal:
+    return Refusal(f"{declared(parameter)}, but the array holds {held}", "make the array with an integer dtype")
 
 
 def rivals(parameters: Sequence[Parameter], arrays: Iterable[int]) -> list[tuple[int, int]]:

@@ -31,10 +31,12 @@ if TYPE_CHECKING:
     import typing_extensions
     from numpy.typing import NDArray
 
+    from oxide.runtime.indices import Distinct, Offsets
+
     _Width = typing_extensions.TypeVar("_Width", default=Any)
     """The name of the element type, which the mypy plugin fills in, since checkers see f32 and f64 as `float`."""
 
-    class _Argument(slices.EveryRank[_T], Generic[_T, _Width]):
+    class _Argument(slices.EveryRank[_T], Distinct[_T], Offsets[_T], Generic[_T, _Width]):
         """Lets a type checker accept a buffer for any array parameter."""
 
 else:
@@ -242,6 +244,7 @@ class DeviceBuffer(BufferView, OneElement, _Argument[_T, _Width]):  # type: igno
         self._allocation.alive()
         if self._form.readonly or self._form.overlaps_itself:
             which = "that was imported as read-only" if self._form.readonly else "whose elements overlap"
+            which = "whose elements have been checked for a fact" if self._allocation.sealed else which
             raise misuse(f"{action} cannot write a buffer {which}", "write to a copy(), and read the result from that")
         return queue_of(stream, self._form.context)
 
@@ -349,12 +352,18 @@ class DeviceBuffer(BufferView, OneElement, _Argument[_T, _Width]):  # type: igno
             if copy is False or tuple(dl_device) != (1, 0):
                 raise BufferError(f"this buffer is on {self._form.context}; copy it with copy_from() or to_host()")
             return self.to_host().__dlpack__(max_version=max_version)
+        if self._allocation.sealed and copy is False:
+            raise BufferError("a Distinct or an Offsets must not change, so it can export only a copy")
+        copy = copy or self._allocation.sealed
         source = self.copy() if copy else self
         return exports.to_dlpack(source, source._raise_faults, stream, max_version, bool(copy))
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
-        interface, self._lent = exports.to_interface(self, self._raise_faults)
+        source = self.copy() if self._allocation.sealed and not self._form.context.on_host else self
+        interface, lent = exports.to_interface(source, source._raise_faults)
+        # The interface names no owner, so each copy that was lent lives as long as this buffer.
+        self._lent: object = lent if source is self else (lent, getattr(self, "_lent", None))
         return interface
 
     def __jax_array__(self) -> Any:

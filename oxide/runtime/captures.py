@@ -75,7 +75,7 @@ class CapturingQueue(Queue):
             for queue, stamp in unfinished(a for a in allocation.accesses.values() if writes or a.writes).items():
                 queue.synchronize(stamp)
             if writes:
-                graph.outputs.append(MemoryAccess(weakref.ref(allocation), region._access(self, True)))
+                graph.outputs.append(MemoryAccess(weakref.ref(allocation), region._access_key(self, True)))
             # Torch's own rule covers a tensor, and holding one would upset its accounts of the graph's pool.
             # Other borrowed memory is a buffer's, which has been used outside the capture.
             if block.address or block.accesses:

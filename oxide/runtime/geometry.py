@@ -156,6 +156,14 @@ def check_block(block: Dim3, threads: int = MAX_THREADS, largest: Dim3 = MAX_BLO
             raise Refusal(f"the block's {axis} is {size}, and the limit is {most}", fix)
 
 
+def check_grid(grid: Dim3, largest: Dim3 = MAX_GRID) -> None:
+    """Raises `Refusal`."""
+    for axis, size, most in zip("xyz", grid, largest, strict=True):
+        if size > most:
+            fix = "use larger blocks, put the longest axis along x, or loop with ox.thread.grid_stride"
+            raise Refusal(f"the grid's {axis} is {size}, and the limit is {most}", fix)
+
+
 def whole_clusters(grid: Sequence[int], cluster: Dim3 | None) -> Dim3:
     """The smallest grid that is at least as large and that the cluster divides."""
     return dim3([blocks + -blocks % size for blocks, size in zip(grid, cluster or (1, 1, 1), strict=True)])
@@ -164,10 +172,7 @@ def whole_clusters(grid: Sequence[int], cluster: Dim3 | None) -> Dim3:
 def check_limits(config: LaunchConfig, limits: Limits) -> None:
     """Raises `Refusal`."""
     check_block(config.block, limits.threads_per_block, limits.block)
-    for axis, size, most in zip("xyz", config.grid, limits.grid, strict=True):
-        if size > most:
-            fix = "use larger blocks, put the longest axis along x, or loop with ox.thread.grid_stride"
-            raise Refusal(f"the grid's {axis} is {size}, and the limit is {most}", fix)
+    check_grid(config.grid, limits.grid)
     if config.shared_bytes > limits.shared_bytes:
         problem = f"shared_bytes is {config.shared_bytes}, and the limit is {limits.shared_bytes}"
         raise Refusal(problem, "work on smaller tiles")

@@ -252,6 +252,7 @@ def kernel(
     fast_math: bool = False,
     min_blocks: int | None = None,
     cluster: Dims | None = None,
+    grid: Dims | Callable[..., Dims] | None = None,
 ) -> KernelDecorator: ...
 def kernel(
     function: Callable[P, None] | None = None,
@@ -263,6 +264,7 @@ def kernel(
     fast_math: bool = False,
     min_blocks: int | None = None,
     cluster: Dims | None = None,
+    grid: Dims | Callable[..., Dims] | None = None,
     **unknown: Never,
 ) -> Kernel[P] | KernelDecorator:
     """Make a function a kernel.
@@ -272,9 +274,10 @@ def kernel(
     allows faster, less exact division, square roots and transcendental functions. `min_blocks` asks for few
     enough registers for that many blocks on a multiprocessor, as the second argument of `__launch_bounds__` does.
     `cluster` groups the blocks into clusters of this shape, in x, y, z order, which must divide every launch's grid.
+    `grid` admits one grid alone: sizes, or a function that takes parameters as `requires` does. The prover assumes it.
     """
     given: dict[str, object] = {"block": block, "requires": requires, "fma": fma, "fast_math": fast_math}
-    given |= {"min_blocks": min_blocks, "cluster": cluster}
+    given |= {"min_blocks": min_blocks, "cluster": cluster, "grid": grid}
     try:
         decorator = KernelDecorator(read_options({**unknown, **given}))
     except BadOption as error:

@@ -98,7 +98,7 @@ class FaultSources:
         if not (self._faults or self._stamps):
             return
         queue, context = self._queue, self._queue.context
-        lineage, (_, low, high, _, _) = context.lineage, result._access(queue, True)
+        lineage, (_, low, high, _, _) = context.lineage, result._access_key(queue, True)
         with context.lock:
             context.collect_faults()
             faults = self._faults + [lineage.faulted[stamp] for stamp in self._stamps & lineage.faulted.keys()]

@@ -12,8 +12,9 @@ import gc
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
+from oxide.compiler.types import Claim
 from oxide.errors import OutOfMemoryError, OxideError, UseAfterFreeError
 from oxide.runtime.callers import misuse
 from oxide.runtime.context import DeviceContext
@@ -112,13 +113,15 @@ def unfinished(accesses: Iterable[MemoryAccess]) -> dict[Queue, int]:
 class Allocation:
     """The memory that a buffer and its views share. Hold the context's lock for every method."""
 
-    __slots__ = ("__weakref__", "accesses", "block", "freed_at", "spoiled")
+    __slots__ = ("__weakref__", "accesses", "block", "freed_at", "sealed", "spoiled")
 
     def __init__(self, block: Storage) -> None:
         self.block: Storage | None = block
         self.accesses = block.accesses
         self.spoiled: list[_Span] = []
         self.freed_at = ("", 0)
+        self.sealed = False
+        """Whether a proof may rest on its contents, so that it is never lent."""
 
     def alive(self, what: str = "this buffer") -> Storage:
         block = self.block
@@ -271,6 +274,8 @@ class BufferView:
     _reading: MemoryAccess
     _writing: MemoryAccess
     """The accesses that it last had, which a repeated launch finds still ready."""
+    _claim: ClassVar[Claim | None] = None
+    """What its elements have been checked for."""
 
     @classmethod
     def _make(cls, allocation: Allocation, address: int, form: ArrayForm) -> Self:
@@ -287,13 +292,13 @@ class BufferView:
     def _footprint(self) -> Footprint:
         return self._form.at(self._address)
 
-    def _access(self, queue: Queue, writes: bool) -> _Key:
+    def _access_key(self, queue: Queue, writes: bool) -> _Key:
         address, form = self._address, self._form
         elements = form.at(address) if writes and not (form.contiguous or form.dense) else None
         return queue, address + form.low, address + form.high, writes, elements
 
     def _order(self, queue: Queue, writes: bool) -> MemoryAccess:
-        access = self._allocation.order(*self._access(queue, writes))
+        access = self._allocation.order(*self._access_key(queue, writes))
         if writes:
             self._writing = access
         else:

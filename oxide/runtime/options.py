@@ -11,10 +11,10 @@ from oxide.compiler.launch import BadOption, KernelOptions
 from oxide.errors import shown
 from oxide.lang import marks
 from oxide.runtime.callers import Refusal
-from oxide.runtime.geometry import check_block, dim3, sizes_of
+from oxide.runtime.geometry import check_block, check_grid, dim3, sizes_of
 from oxide.target import MAX_CLUSTER
 
-ASSUMED = {"block": None, "fma": True, "fast_math": False, "min_blocks": 0}
+ASSUMED = {"block": None, "fma": True, "fast_math": False, "min_blocks": 0, "grid": None}
 """What mypy takes an option to be when only a run can tell. A kernel cannot be checked without any other."""
 
 
@@ -38,6 +38,13 @@ def _read(name: str, value: Any, given: Mapping[str, Any]) -> object:
     match name:
         case "block":
             check_block(value := dim3(sizes_of(value, "block", 1)))
+        case "grid" if isinstance(value, FunctionType):
+            marks.origin_of(value)
+        case "grid" if callable(value):
+            fix = "write one such as `lambda out: (len(out) + 255) // 256`"
+            raise Refusal(f"grid= takes sizes, a `def` or a lambda, not {shown(value)}", fix)
+        case "grid":
+            check_grid(value := dim3(sizes_of(value, "grid", 1)))
         case "cluster":
             if (blocks := math.prod(value := dim3(sizes_of(value, "cluster", 1)))) > MAX_CLUSTER:
                 problem = f"the cluster {value} has {blocks} blocks, and the limit is {MAX_CLUSTER}"

@@ -27,7 +27,7 @@ def reduce_kernel(kernel: Kernel[Any]) -> tuple[Any, ...]:
     function.__qualname__ = f"{kernel.__qualname__}.__wrapped__"
     function.__dict__[_OPTIONS] = type(kernel), kernel._options
     seen: set[int] = set()
-    for root in (function, kernel._options.requires):
+    for root in (function, kernel._options.requires, kernel._options.grid):
         _pack_names(root, seen, marks.origin_of(function).names)
     return restore_kernel, (function, kernel.__qualname__)
 

@@ -211,6 +211,8 @@ class _Writer:
         else:
             self.miss_if(f"a{position}._form is not {self.constant(operand.form)}")
             self.tests.append(f"p{position} = a{position}._address")
+        if self.plan.parameters[position].claim:
+            self.miss_if(f"type(a{position}) is not {self.constant(type(value))}")
 
     def value(self, position: int, parameter: Parameter, value: object) -> None:
         name, kind, leaves = f"a{position}", self.arguments.types[position], self.arguments.leaves[position]

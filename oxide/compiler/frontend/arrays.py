@@ -31,7 +31,7 @@ from oxide.compiler.frontend.values import (
     parts,
 )
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.types import Held, Scalar, Struct, TupleType, ValueType
+from oxide.compiler.types import CLAIM_NAMES, Held, Scalar, Struct, TupleType, ValueType
 from oxide.errors import Note
 
 _WITNESS_CALLS = {1: "index_1d()", 2: "index_2d()", 3: "index_3d()"}
@@ -141,6 +141,9 @@ def require_writable(b: Builder, view: View) -> None:
                     f"`{array.name}` is a constant table",
                     "pass it as an argument, annotated as a MutSlice",
                 )
+            if array.claim:
+                message = f"`{array.name}` is an ox.{CLAIM_NAMES[array.claim]}, which is read-only"
+                raise b.error("oxide-readonly", message, "write to another array, annotated as a MutSlice")
             fix = advice.for_writing(view, array.name, own_element=True)
             raise b.error("oxide-readonly", f"`{array.name}` is a Slice, which is read-only", fix)
 

@@ -29,7 +29,7 @@ from oxide.compiler.frontend.values import (
     settled,
 )
 from oxide.compiler.launch import MISSING
-from oxide.compiler.types import Element, Scalar, Struct
+from oxide.compiler.types import CLAIM_NAMES, Element, Scalar, Struct
 from oxide.errors import Code, CompileError
 from oxide.lang import structs
 from oxide.lang.positions import GridPos
@@ -89,7 +89,10 @@ def conform(frame: Frame, value: Value, annotation: object, what: str) -> Value:
             raise refuse()
         if declared is None and not _binds(frame, inner, element):
             raise refuse()
-        value = value._replace(read_only=value.read_only or access == "read")
+        if (claim := signatures.claim_of(annotation)) is None:
+            value = value._replace(read_only=value.read_only or access == "read")
+        elif value.claim != claim:
+            raise refuse(f"annotate the array as ox.{CLAIM_NAMES[claim]} all the way from the kernel's parameter")
     elif typing.get_origin(annotation) is tuple:
         value = present(b, value)
         wanted = list(typing.get_args(annotation))

@@ -13,6 +13,7 @@ from oxide.compiler.frontend import (
     elements,
     expressions,
     generics,
+    grids,
     merging,
     named_tuples,
     objects,
@@ -48,7 +49,7 @@ from oxide.compiler.types import (
     WitnessType,
     leaves,
 )
-from oxide.errors import Diagnostic, Span
+from oxide.errors import CompileError, Diagnostic, Span
 from oxide.lang import structs
 
 
@@ -70,7 +71,7 @@ def translate(
     """
     definition, options, requires, entry, unevaluated = declaration
     span = definition.span(definition.node)._replace(end_line=0)
-    b = Builder(span, options, entry)
+    b = grids.GridBuilder(span, options, entry)
     b.costs, b.unevaluated = {} if estimate else None, unevaluated
     frame = Translator(b, Closure(definition, None, {}), None)
     preamble: list[ir.Statement] = []
@@ -79,6 +80,8 @@ def translate(
         if not b.errors:
             if requires is not None:
                 frame.attempt(lambda: preamble.extend(_preamble(frame, requires)))
+            if options.grid is not None:
+                frame.attempt(lambda: preamble.extend(_declared_grid(frame, b, options.grid)))
             b.stepping = stepping
             frame.attempt(lambda: preamble.extend(entry.run(frame)))
         if b.has_gaps:
@@ -172,8 +175,11 @@ def _argument_value(b: Builder, position: int, name: str, argument: ArgumentType
             )
             for kind in ("shape", "stride")
         )
-        access = argument.access if isinstance(argument, ArrayType) else "mutable"
-        b.arrays.append(ir.Array(name, "global", access, argument.element, shape, strides, b.span, position))
+        access, claim = (argument.access, argument.claim) if isinstance(argument, ArrayType) else ("mutable", None)
+        if claim and not (isinstance(argument.element, Scalar) and argument.element.is_integer):
+            raise b.error("oxide-type", f"`{name}` cannot hold {argument.element}", "let its TypeVar admit integers")
+        element = argument.element
+        b.arrays.append(ir.Array(name, "global", access, element, shape, strides, b.span, position, claim=claim))
         if isinstance(argument, ArrayType):
             return View((b.arrays[-1],))
         from oxide.compiler.frontend import tensor_maps
@@ -220,18 +226,45 @@ def _unknown_call(name: str, types: str) -> ir.Intrinsic:
     return ir.Intrinsic(f"argument {name}", types, "", "pure")
 
 
-def _preamble(kernel: Frame, requires: Definition) -> ir.Body:
-    """Translate `requires`, with one `Require` for each operand of its outermost `and`."""
+def _option_frame(kernel: Frame, option: str, function: Definition) -> Frame:
+    """For an option's function, which takes the kernel's parameters by name."""
     b = kernel.builder
-    frame = Translator(b, Closure(requires, None, {}), None)
+    frame = Translator(b, Closure(function, None, {}), None)
     frame.is_kernel = False
-    parameters = requires.node.args
+    parameters = function.node.args
     for parameter in (*parameters.posonlyargs, *parameters.args, *parameters.kwonlyargs):
         if parameter.arg not in kernel.variables:
             with b.at(frame.span(parameter)):
                 fix = f"its parameters are the kernel's, by name: {', '.join(kernel.variables)}"
-                raise b.error("oxide-type", f"`requires` takes `{parameter.arg}`, which the kernel does not", fix)
+                raise b.error("oxide-type", f"`{option}` takes `{parameter.arg}`, which the kernel does not", fix)
         frame.variables[parameter.arg] = kernel.variables[parameter.arg]
+    return frame
+
+
+def _declared_grid(kernel: Frame, b: grids.GridBuilder, option: object) -> ir.Body:
+    if isinstance(option, tuple):
+        with b.into([]) as code:
+            grids.require(b, grids.constant(b, option))
+        return freeze(code)
+    frame = _option_frame(kernel, "grid", formula := grids.formula_of(b, option))
+    fma, b.fma = b.fma, False
+    with b.at(frame.span(formula.node)):
+        with b.into([]) as computing:
+            grid = kernel.call(Static(frame.closure), **frame.variables)
+        with b.into([]) as requiring:
+            grids.require(b, grid)
+    b.fma = fma
+    try:
+        return for_host(b, freeze(computing)) + freeze(requiring)
+    except CompileError as error:
+        message = "`grid` is computed on the host, so it can use only shapes, scalars and plain arithmetic"
+        fix = "pass what it needs as a number"
+        raise CompileError(error.diagnostic._replace(message=message, fix=fix)) from None
+
+
+def _preamble(kernel: Frame, requires: Definition) -> ir.Body:
+    """Translate `requires`, with one `Require` for each operand of its outermost `and`."""
+    b, frame = kernel.builder, _option_frame(kernel, "requires", requires)
     *setup, last = syntax.body_of(requires.node)
     frame.locals = frozenset(frame.variables) | syntax.assigned_names([*setup, last])
     fma, b.fma = b.fma, False

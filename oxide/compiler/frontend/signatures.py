@@ -17,7 +17,7 @@ from oxide.compiler.frontend import generics
 from oxide.compiler.frontend.definitions import Definition, Unresolved
 from oxide.compiler.groups import ArgumentGroup
 from oxide.compiler.launch import MISSING, Parameter, Template
-from oxide.compiler.types import Access, Element, Scalar, Struct, TupleType, scalar_of_class
+from oxide.compiler.types import Access, Claim, Element, Scalar, Struct, TupleType, scalar_of_class
 from oxide.errors import CompileError, Diagnostic, Span
 from oxide.lang import marks, memory, slices, structs, witness
 
@@ -74,6 +74,11 @@ def array_form(annotation: object) -> tuple[type, Access, int, object] | None:
     return cls, cls._access, cls._rank, next(iter(typing.get_args(annotation)), MISSING)
 
 
+def claim_of(annotation: object) -> Claim | None:
+    """What an array's annotation says of its elements."""
+    return getattr(typing.get_origin(annotation) or annotation, "_claim", None)
+
+
 def witness_rank(annotation: object) -> int | None:
     for rank, cls in enumerate((witness.ThreadIndex, witness.ThreadIndex2D, witness.ThreadIndex3D), 1):
         if isinstance(annotation, type) and issubclass(annotation, cls):
@@ -92,6 +97,8 @@ def is_tensor_map(annotation: object) -> bool:
 def format_type(annotation: object) -> str:
     if kind := element_of(annotation):
         return str(kind)
+    if claim_of(annotation) and (form := array_form(annotation)) and form[3] is not MISSING:
+        return f"{form[0].__name__}[{form[3].__name__ if isinstance(form[3], TypeVar) else format_type(form[3])}]"
     if structs.fields_of(annotation) or typing.get_origin(annotation) is tuple:
         return structs.name_of(annotation)
     return annotation.__name__ if isinstance(annotation, type) else str(annotation).replace("typing.", "")
@@ -252,6 +259,13 @@ def _parameter(name: str, annotation: object, span: Span) -> Parameter:
         cls, access, rank, inner = form
         if cls.__module__ == memory.__name__:
             raise refuse(f"a launch cannot pass a {cls.__name__}", "declare it in the kernel's body")
+        if claim := claim_of(annotation):
+            kind = inner if isinstance(inner, TypeVar) else element_of(inner)
+            if not (isinstance(kind, TypeVar) or (isinstance(kind, Scalar) and kind.is_integer)):
+                problem = "has no element type" if inner is MISSING else f"cannot hold {format_type(inner)}"
+                raise refuse(f"`{name}` {problem}", f"give it an integer type, as in ox.{cls.__name__}[i32]")
+            kind = kind if isinstance(kind, TypeVar) else kind.sized
+            return Parameter(name, "array", kind, span, access, rank, optional, claim=claim)
         if generic := inner if isinstance(inner, TypeVar) else _template(inner):
             return Parameter(name, "array", generic, span, access, rank, optional)
         if structs.fields_of(inner) and not element_of(inner):

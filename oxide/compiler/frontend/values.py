@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.types import Scalar, Struct, slice_name
+from oxide.compiler.types import Claim, Scalar, Struct, slice_name
 from oxide.errors import Code
 from oxide.tuples import NamedTuple
 
@@ -117,6 +117,12 @@ class View(NamedTuple):
     @property
     def rank(self) -> int:
         return self.axes - len(self.prefix)
+
+    @property
+    def claim(self) -> Claim | None:
+        """The fact that it is declared to have. Any range of an array with one has it too, since steps are positive."""
+        claims = {array.claim for array in self.arrays}
+        return claims.pop() if len(claims) == 1 and not self.read_only else None
 
     def order(self, position: int) -> Order:
         return self.orders[position] if self.orders else tuple(range(len(self.arrays[position].shape)))
@@ -307,7 +313,7 @@ def describe(value: Value) -> str:
         case View():
             array = value.arrays[0]
             family = {"shared": "SharedArray", "local": "LocalArray", "constant": "table"}.get(array.space)
-            return f"{family or slice_name(array.access, value.rank)}[{array.element}]"
+            return f"{family or slice_name(array.access, value.rank, value.claim)}[{array.element}]"
         case Maybe():
             return f"{describe(value.value)} | None"
         case Handle():

@@ -18,6 +18,7 @@ from collections.abc import Iterator
 
 from oxide import cache
 from oxide.compiler.analysis import intervals, ssa
+from oxide.compiler.analysis.grids import constant_grid
 from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.printer import show
@@ -78,6 +79,8 @@ def general_scenario(kernel: ir.Function) -> Scenario:
     block = tuple(None if axis in read else 1 for axis in range(3))
     read = ir.axes_read(kernel, "block_idx")
     grid = tuple(None if axis in read else least for axis, least in enumerate(kernel.cluster or (1, 1, 1)))
+    # A declared grid has the blocks that it says, whether or not the kernel tells them apart.
+    grid = tuple(size or None for size in constant_grid(kernel)) or grid
     return Scenario(kernel.block or block, grid, 1 if kernel.block else ir.warp_multiple(kernel)[0])
 
 
@@ -95,6 +98,7 @@ class _Subject:
     def __init__(self, kernel: ir.Function) -> None:
         self.general = general_scenario(kernel)
         self._least_grid = kernel.cluster or (1, 1, 1)
+        self._constant_grid = constant_grid(kernel) or (None, None, None)
         inputs = relevance.Relevance(kernel).inputs
         self.sources = tuple(dict.fromkeys(source for variable, source in inputs if not variable.type.is_float))
         # The printed kernel names each row and its attributes. The rest of what the prover reads of one is here.
@@ -110,6 +114,7 @@ class _Subject:
     def scenarios(self, launch: LaunchFacts) -> Iterator[Scenario]:
         """Ever narrower sets of launches that hold this one, so that one proof serves as many as it can."""
         grid = tuple(n if n == least else None for n, least in zip(launch.grid, self._least_grid, strict=True))
+        grid = tuple(fixed or n for fixed, n in zip(self._constant_grid, grid, strict=True))
         values = tuple((source, measure(launch, source)) for source in self.sources)
         scalars = tuple(entry for entry in values if entry[0].kind == "scalar")
         wide = self.wide(launch)
