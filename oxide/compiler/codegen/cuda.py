@@ -184,6 +184,15 @@ class _Emitter:
                 name, strides = memory.aligned(array, name, strides, width)
         return memory.address(place, name, [self.operand(index) for index in place.indices], strides, small, by_axis)
 
+    def shared_address(self, place: ir.Place) -> str:
+        """Of 32 bits. Each term is in bytes, so that its scaling merges with the shifts in its own index."""
+        if place.array.trusted:  # A stage's index is in bytes already.
+            return f"(u32)__cvta_generic_to_shared({self.address(place)})"
+        pairs = zip(map(self.operand, place.indices), map(self.operand, place.array.strides), strict=True)
+        size = place.array.element.size
+        terms = (f"{index.to(Scalar.U32)} * ({stride.to(Scalar.U32)} * {size}u)" for index, stride in pairs)
+        return f"((u32)__cvta_generic_to_shared({self.base(place)}) + ({' + '.join(terms)}))"
+
     def watch_indices(self, place: ir.Place, span: Span) -> None:
         """An unchecked index may stray into the next row or the next local array, where its address looks valid."""
         if not self.sanitize or place.checked or not place.unsafe:
@@ -339,7 +348,7 @@ class _Emitter:
             case "o", [place]:
                 return str(place.offset)
             case "s", [place]:
-                own = f"(u32)__cvta_generic_to_shared({self.address(place._replace(block=None, offset=0))})"
+                own = self.shared_address(place._replace(block=None, offset=0))
                 if place.block is None:
                     return own
                 self.exprs.support[memory.MAPA] = None
