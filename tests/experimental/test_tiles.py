@@ -369,6 +369,44 @@ def test_pipelines_nest_and_follow_each_other(arch, offset):
     np.testing.assert_array_equal(c, both @ keys.T @ keys + both + keys[:64])
 
 
+@ox.kernel(block=128)
+def nested(a: Slice2D[f16], c: MutSlice2D[f32], last: int, stops: Const[bool]) -> None:
+    total = tiles.zeros((64, 32))
+    for x in tiles.pipeline(tiles.window(a, (0, 0), (64, 32)), turns=2):
+        done = 0
+        for y in tiles.pipeline(tiles.window(a, (0, 0), (64, 32), (64, 0)), turns=4):
+            total += x.load() * y.load()
+            if stops and done == last:
+                break
+            done += 1
+    tiles.store(c, (0, 0), total)
+
+
+@pytest.mark.parametrize(("stops", "used"), [(False, 4), (True, 1)])
+def test_an_inner_pipeline_waits_for_the_copies_that_a_break_leaves(arch, stops, used):
+    a, c = whole(256, 32), np.zeros((64, 32), f32)
+    nested[1, 128](a, c, 0, stops)
+    np.testing.assert_array_equal(c, 2 * a[:64] * a.astype(f32).reshape(4, 64, 32)[:used].sum(0))
+
+
+def test_an_inner_pipeline_that_runs_out_has_no_copies_to_wait_for():
+    a, c = whole(256, 32), np.zeros((64, 32), f32)
+    sources = [nested[1, 128].compile(a, c, 0, stops, arch="compute_90").ptx for stops in (False, True)]
+    assert sources[0].count("_wait.parity") < sources[1].count("_wait.parity")
+
+
+@ox.kernel(block=96)
+def three_warps(a: Slice2D[f16], b: Slice2D[f16], c: MutSlice2D[f32]) -> None:
+    for x, y in tiles.pipeline(tiles.window(a, (0, 0), (48, 16)), tiles.window(b, (0, 0), (16, 16)), turns=1):
+        tiles.store(c, (0, 0), tiles.mma(x, y))
+
+
+def test_a_window_that_the_threads_cannot_share_evenly(arch):
+    a, b, c = whole(48, 17), whole(17, 17), np.zeros((48, 16), f32)
+    three_warps[1, 96](a, b, c)
+    np.testing.assert_array_equal(c, a[:, :16].astype(f32) @ b[:16, :16].astype(f32))
+
+
 @pytest.mark.parametrize("target", ["sm_86", "sm_100", "sm_120"])
 def test_other_architectures_use_mma_sync(target):
     compiled = product(128)[1, 128].compile(

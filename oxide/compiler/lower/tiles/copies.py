@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import replace
 
 from oxide.compiler.ir import nodes as ir
@@ -82,26 +80,25 @@ class WindowCopy:
         exists = (self.line + line < self.lines) & (self.place + place < self.length)
         return exists, self.corner + (line * self.line_stride + place * self.step), self.length - (self.place + place)
 
-    @contextlib.contextmanager
-    def share(self, role: Role, run: int, unroll: int) -> Iterator[tuple[Integer, Integer]]:
-        """Emit a loop over this thread's share of the window's runs, by the line and the place of each."""
-        b, across, first = self.b, self.layout.length // run, role.rank(self.b.thread).to(Scalar.I32)
-        stop, step = first.like(self.layout.lines * across), first.like(role.threads)
-        with b.counting(first.value, stop.value, step.value, unroll) as counter:
-            number = Integer(b, counter).to(Scalar.U32)
-            yield number // across, number % across * run
-
     def elements(self, role: Role) -> None:
-        with self.share(role, 1, unroll=4) as (line, place):
-            exists, offset, _ = self.source(line, place)
-            source = self.b.place(self.memory, offset)._replace(guard=exists.value)
-            (value,) = self.b.call(LOAD_READONLY, places=[source], kind=self.target.tile.element)
-            self.b.emit(ir.Store(self.target.place(line & -8, place, line & 7, kind=value.type), value, self.b.span))
+        """Every thread makes the same number of rounds, so the unrolled loop needs no second one for its remainder."""
+        b, length, rank = self.b, self.layout.length, role.rank(self.b.thread)
+        rounds, rest = divmod(count := self.layout.lines * length, role.threads)
+        start, stop, step = (ir.Const(bound, Scalar.I32) for bound in (0, rounds + bool(rest), 1))
+        with b.counting(start, stop, step, unroll=4) as counter:
+            number = rank + Integer(b, counter).to(Scalar.U32) * role.threads
+            line, place = number // length, number % length
+            with b.when((number < count).value if rest else ir.TRUE):
+                exists, offset, _ = self.source(line, place)
+                source = b.place(self.memory, offset)._replace(guard=exists.value)
+                (value,) = b.call(LOAD_READONLY, places=[source], kind=self.target.tile.element)
+                b.emit(ir.Store(self.target.place(line & -8, place, line & 7, kind=value.type), value, b.span))
 
     def chunks(self, role: Role) -> None:
         """A chunk that starts on a multiple of 16 bytes cannot straddle the start of a line."""
         b, layout, across, thread = self.b, self.layout, self.layout.length // self.run, role.rank(self.b.thread)
         edge, stride = b.code, role.threads // across
+        start, stop, step = (thread.like(x).to(Scalar.I32).value for x in (thread, layout.lines * across, role.threads))
         if role.threads % (8 * across) == layout.lines * across % role.threads == 0:
             sides = (self.line, self.lines, layout.lines), (self.place, self.length, layout.length)
             signed = [(first.to(Scalar.I64), length.to(Scalar.I64) - side) for first, length, side in sides]
@@ -113,7 +110,9 @@ class WindowCopy:
                     ends = target._replace(offset=first * layout.swizzle), b.place(self.memory, offset)
                     b.call(cp_async(CHUNK), places=ends)
                     offset += self.line_stride * stride
-        with b.into(edge), self.share(role, self.run, unroll=1) as (line, place):
+        with b.into(edge), b.counting(start, stop, step, unroll=1) as counter:
+            number = Integer(b, counter).to(Scalar.U32)
+            line, place = number // across, number % across * self.run
             exists, offset, rest = self.source(line, place)
             nbytes = (rest < self.run).select(rest.to(Scalar.U32), self.run) * layout.element_size
             ends = self.target.place(line & -8, place, line & 7), b.place(self.memory, offset)

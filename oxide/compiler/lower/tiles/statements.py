@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import cast
@@ -33,6 +34,27 @@ def lower_tiles(kernel: ir.Function, target: TileTarget) -> tuple[ir.Function, t
     ends = [array.start + array.nbytes for array in b.arrays.values() if array.start is not None]
     kernel = replace(kernel, reserved_shared=max([b.start + b.stage_bytes, *ends]))
     return kernel, tuple(plan for _, plan in b.maps)
+
+
+def _leaves(node: ir.Statement) -> bool:
+    inner = list(ir.walk((node,)))
+    labels = {item.label for item in inner if isinstance(item, ir.Block | ir.Loop)}
+    return any(isinstance(item, ir.Jump) and item.label not in labels for item in inner)
+
+
+def _ran_out(close: tiles.PipelineStep, before: ir.Body) -> bool:
+    """Whether it closes a nested pipeline whose loop no `break` or fault can cut short, so that no copy is pending.
+
+    An outermost one gains little by knowing that, and NVRTC then makes a product's main loop longer.
+    """
+    if close.op != "close" or not close.pipeline.outer:
+        return False
+    for loop in before:
+        if isinstance(loop, ir.Loop) and loop.counter and loop.counter[1:] == (ir.ZERO, close.operands[1], ir.ONE):
+            for node in itertools.takewhile(lambda node: not _leaves(node), loop.body):
+                if isinstance(node, tiles.PipelineStep) and node.op == "wait" and node.pipeline is close.pipeline:
+                    return node.operands[0] is loop.counter.variable and not _leaves(loop)
+    return False
 
 
 class _TileLowering:
@@ -84,6 +106,8 @@ class _TileLowering:
         with b.into([]) as code:
             for position, original in enumerate(body):
                 node = with_operands(original, lambda value: self.renamed.get(value, value))
+                if isinstance(node, tiles.PipelineStep) and _ran_out(node, body[:position]):
+                    node = replace(node, operands=(node.operands[1], *node.operands[1:]))
                 if isinstance(node, tiles.PipelineStep) and (host := self.host(node, body[position + 1 :])):
                     postponed.setdefault(host, []).append(node)
                 elif isinstance(node, ir.TileStatement):
@@ -98,10 +122,7 @@ class _TileLowering:
         for node in rest if step.op == "fill" and isinstance(self.protocols[step.pipeline], Mbarriers) else ():
             if node in self.wgmmas:
                 return node
-            inner = list(ir.walk((node,)))
-            labels = {item.label for item in inner if isinstance(item, ir.Block | ir.Loop)}
-            leaves = any(isinstance(item, ir.Jump) and item.label not in labels for item in inner)
-            if leaves or (isinstance(node, tiles.PipelineStep) and node.pipeline is step.pipeline):
+            if _leaves(node) or (isinstance(node, tiles.PipelineStep) and node.pipeline is step.pipeline):
                 break
         return None
 
