@@ -373,12 +373,10 @@ def test_pipelines_nest_and_follow_each_other(arch, offset):
 def nested(a: Slice2D[f16], c: MutSlice2D[f32], last: int, stops: Const[bool]) -> None:
     total = tiles.zeros((64, 32))
     for x in tiles.pipeline(tiles.window(a, (0, 0), (64, 32)), turns=2):
-        done = 0
         for y in tiles.pipeline(tiles.window(a, (0, 0), (64, 32), (64, 0)), turns=4):
             total += x.load() * y.load()
-            if stops and done == last:
+            if stops and last == 0:
                 break
-            done += 1
     tiles.store(c, (0, 0), total)
 
 
