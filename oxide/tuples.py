@@ -1,14 +1,29 @@
-"""`NamedTuple` for oxide's own records, at a quarter of the cost of defining one.
+"""Records that are quick to define, for oxide's own use.
 
-`typing`'s compiles source text for each class and for each of its annotations, which for the hundred that a first
-kernel needs is a fifth of the time to start. To mypy this is `typing`'s. A class that users see in a kernel, or that is
-generic, takes the real one.
+`typing.NamedTuple` compiles source text for each class and for each of its annotations, which for the hundred that a
+first kernel needs is a fifth of the time to start. Here classes with as many fields share their code. To mypy this
+`NamedTuple` is `typing`'s. A class that users see in a kernel, or that is generic, takes the real one.
 """
 
 import collections
 import functools
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import TYPE_CHECKING
+
+
+@functools.cache
+def _assignments(length: int) -> CodeType:
+    parameters = ", ".join(f"_{index}" for index in range(length))
+    scope: dict[str, FunctionType] = {}
+    exec(f"def __init__(self, {parameters}): " + "; ".join(f"self._{k} = _{k}" for k in range(length)), scope)
+    return scope["__init__"].__code__
+
+
+def initializer(fields: tuple[str, ...], defaults: tuple[object, ...]) -> FunctionType:
+    """An `__init__` that sets these attributes, for a dataclass, whose own would be compiled for it alone."""
+    code = _assignments(len(fields)).replace(co_varnames=("self", *fields), co_names=fields)
+    return FunctionType(code, {}, "__init__", defaults)
+
 
 if TYPE_CHECKING:
     from typing import NamedTuple as NamedTuple

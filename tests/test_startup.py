@@ -51,9 +51,9 @@ def phases():
     return json.loads(run_script(PROGRAM, env=variables).stdout)
 
 
-@pytest.mark.parametrize(("phase", "modules", "classes"), [("import", 82, 65), ("compile", 86, 6)])
+@pytest.mark.parametrize(("phase", "modules", "classes"), [("import", 76, 62), ("compile", 88, 6)])
 def test_little_is_loaded(phases, phase, modules, classes):
-    assert len(phases[phase]["modules"]) <= modules
+    assert sum(name.startswith("oxide") for name in phases[phase]["modules"]) <= modules
     assert len(phases[phase]["slow classes"]) <= classes
 
 

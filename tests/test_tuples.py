@@ -70,6 +70,15 @@ def test_it_refuses_the_same(misuse, cls):
         misuse(cls)
 
 
+def test_an_initializer_sets_its_fields():
+    class Node:
+        __init__ = tuples.initializer(("first", "second", "last"), (2, 3))
+
+    assert vars(Node(1, last=4)) == {"first": 1, "second": 2, "last": 4}
+    with pytest.raises(TypeError, match="first"):
+        Node()
+
+
 def test_defaults_come_last():
     with pytest.raises(TypeError, match="no default"):
 

@@ -12,15 +12,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal, TypeAlias, TypeGuard, TypeVar, cast, dataclass_transform
+from dataclasses import MISSING, dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeAlias, TypeGuard, TypeVar, dataclass_transform
 
 from oxide.compiler.ir.schema import Group as Group
 from oxide.compiler.ir.schema import Intrinsic as Intrinsic
 from oxide.compiler.ir.schema import Space as Space
 from oxide.compiler.types import Access, Claim, Dim3, Element, Scalar
 from oxide.errors import Span
-from oxide.tuples import NamedTuple
+from oxide.tuples import NamedTuple, initializer
 
 if TYPE_CHECKING:
     from oxide.compiler.ir.layouts import RegisterLayout
@@ -116,7 +116,11 @@ _Node = TypeVar("_Node")
 @dataclass_transform(frozen_default=True, eq_default=False)
 def _node(cls: _Class) -> _Class:
     """A dataclass that mypy keeps frozen. Enforcing that at run time would slow every start and every pass."""
-    return cast(_Class, dataclass(eq=False, repr=False)(cls))
+    made: Any = dataclass(init=False, eq=False, repr=False)(cls)
+    declared = fields(made)
+    defaults = tuple(field.default for field in declared if field.default is not MISSING)
+    made.__init__ = initializer(tuple(field.name for field in declared), defaults)
+    return cls
 
 
 @_node
