@@ -90,6 +90,9 @@ else:
         return globals()[name]
 
     DeviceBuffer._conversion = lambda *given: _importlib.import_module("oxide.library.conversions").astype(*given)
+    DeviceBuffer._running_sums = lambda x, out, stream: __getattr__("library").cumsum(
+        x, dtype=out.dtype, out=out, stream=stream
+    )
 
 
 __all__ = [

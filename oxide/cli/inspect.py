@@ -38,7 +38,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", action="store_true", help=f"print {what}")
     parser.add_argument("--arch", help="such as sm_80 (default: the current GPU's, or the CPU device's)")
     parser.add_argument(
-        "--grid", type=inspect_target.shape, metavar="X,Y,Z", help="default: enough for the first output"
+        "--grid",
+        type=inspect_target.shape,
+        metavar="X,Y,Z",
+        help="default: as declared, or for the first output",
     )
     parser.add_argument("--block", type=inspect_target.shape, metavar="X,Y,Z", help="default: as `forall` chooses")
     parser.add_argument("--shared-bytes", type=int, default=0, metavar="N", help="the launch's dynamic shared memory")

@@ -14,6 +14,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import oxide
+from oxide.compiler.admission import Admission
+from oxide.compiler.analysis.grids import declared_grid
 from oxide.compiler.frontend.signatures import element_of
 from oxide.compiler.groups import declared
 from oxide.compiler.launch import LaunchFacts, Layout, Parameter, Variant
@@ -220,6 +222,10 @@ def _launch(
         covered.sort(key=lambda lengths: len(lengths) > 3)
     config = LaunchConfig.for_shape(next(iter(covered), (1,))[: program.kernel.witness_rank], block)
     grid = geometry.grid or whole_clusters(config.grid, program.kernel.cluster)
+    if not geometry.grid and declared_grid(program.kernel):
+        grid = Admission(program.kernel).grid(LaunchFacts(config.grid, config.block, 0, layouts, scalars))
+        if 0 in grid:
+            raise ArgumentError(f"the declared grid is {grid} for these values, so nothing would run; give larger ones")
     config = LaunchConfig(sizes_of(grid, "the grid", 1), config.block)
     check_block(config.block)
     return LaunchFacts(config.grid, config.block, geometry.shared_bytes, layouts, scalars)

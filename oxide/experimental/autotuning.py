@@ -17,11 +17,12 @@ from oxide import cache
 from oxide.errors import CompileError, KernelFault, LaunchError, OxideError, shown
 from oxide.runtime import foreign, groups
 from oxide.runtime.arguments import choose_queue
+from oxide.runtime.binding import needs_brackets
 from oxide.runtime.buffers import DeviceBuffer
 from oxide.runtime.callers import Refusal, misuse, refusals_as
 from oxide.runtime.context import DeviceContext
 from oxide.runtime.geometry import Dims, LaunchConfig, whole_clusters
-from oxide.runtime.kernels import Kernel
+from oxide.runtime.kernels import DeclaredKernel, Kernel
 from oxide.runtime.launches import Launch
 from oxide.runtime.memo import remember
 from oxide.runtime.streams import Device, Event, Stream
@@ -94,6 +95,16 @@ class TunedKernel:
             return self.kernel[config._replace(grid=whole_clusters(config.grid, self.kernel._options.cluster))]
 
         return TunedLaunch(self, geometry)
+
+    def using(self, stream: Stream | None = None, *, shared_bytes: int | Callable[..., int] = 0) -> TunedLaunch:
+        """As `kernel.using`, for a kernel that declares its block and its grid. The grid may name tuned values."""
+        if not isinstance(kernel := self.kernel, DeclaredKernel):
+            raise LaunchError(needs_brackets(kernel.__name__, kernel._options).explain(kernel.__name__))
+        return TunedLaunch(self, lambda choice: kernel.using(stream, shared_bytes=_resolved(shared_bytes, choice)))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        """As `using()(...)`."""
+        self.using()(*args, **kwargs)
 
     @functools.cached_property
     def _consts(self) -> dict[int, str]:
@@ -190,7 +201,7 @@ class TunedLaunch:
         errors: list[OxideError] = []
         for number, choice in enumerate(tuned._candidates):
             try:
-                times[number] = trial.time(self._geometry(choice).config, tuned._with(trial.arguments, choice))
+                times[number] = trial.time(self._geometry(choice), tuned._with(trial.arguments, choice))
             except (CompileError, LaunchError, KernelFault) as error:
                 error.add_note(f"note: autotune could run no candidate, and this is the error for {choice}")
                 errors.append(error)
@@ -205,7 +216,7 @@ class _Trial:
     """A launch's arguments on the device, with scratch arrays in place of those that the kernel may write."""
 
     def __init__(self, kernel: Kernel[...], given: Sequence[Any], stream: Stream) -> None:
-        self.kernel, self.stream, members = kernel, stream, list(kernel._split(given))
+        self.stream, members = stream, list(kernel._split(given))
         self.copies: list[tuple[DeviceBuffer[Any], DeviceBuffer[Any]]] = []
         """Each scratch array, and its original."""
         for position, (parameter, value) in enumerate(zip(kernel._parameters(), tuple(members), strict=True)):
@@ -221,9 +232,9 @@ class _Trial:
             members[position] = value._over(buffer) if mapped else buffer
         self.arguments = groups.join(kernel._parameters(), members)
 
-    def time(self, config: LaunchConfig, arguments: Sequence[Any]) -> float:
+    def time(self, launch: Launch[...], arguments: Sequence[Any]) -> float:
         """The best of a few runs, in milliseconds. Each starts from the original contents."""
-        launch = self.kernel[config.grid, config.block, self.stream, config.shared_bytes]
+        launch = launch._on(self.stream)
         times: list[float] = []
         # The first run also compiles.
         while len(times) <= _ROUNDS and sum(times[1:]) < _ENOUGH_MS:

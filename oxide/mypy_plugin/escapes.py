@@ -418,7 +418,7 @@ class Search:
             shifted = isinstance(place, int) and "staticmethod" not in self.linked.decorators(method)
             self._parameter(method, place + 1 if isinstance(place, int) and shifted else place, alias)
         match call.func:
-            case ast.Subscript(slice=ast.Tuple()) | ast.Call(ast.Attribute(attr="forall")):
+            case ast.Subscript(slice=ast.Tuple()) | ast.Call(ast.Attribute(attr="forall" | "using")):
                 self._change(scope, call, alias, "writes")
             case _ if name in callees.KEEPING_METHODS or not (methods or name in callees.READING_METHODS):
                 self._change(scope, call, alias, "escapes")

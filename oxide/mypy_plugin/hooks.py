@@ -39,6 +39,7 @@ from mypy.types import (
     AnyType,
     FunctionLike,
     Instance,
+    NoneType,
     Type,
     TypeOfAny,
     TypeType,
@@ -49,7 +50,7 @@ from mypy.types import (
 
 from oxide.compiler.types import Scalar
 from oxide.mypy_plugin import files, groups, launches, reporting, stubs, widths
-from oxide.mypy_plugin.widths import BUFFER, SLICES
+from oxide.mypy_plugin.widths import BUFFER, CLAIMS, SLICES
 
 if TYPE_CHECKING:
     from oxide.mypy_plugin.session import Session
@@ -60,13 +61,15 @@ _DEVICE = "oxide.lang.marks.device"
 _DECORATORS = (
     "oxide.runtime.kernels.kernel",
     "oxide.runtime.kernels.KernelDecorator.__call__",
+    "oxide.runtime.kernels.DeclaredKernelDecorator.__call__",
     _DEVICE,
     "oxide.patterns.stencils.stencil",
     "oxide.patterns.stencils.StencilDecorator.__call__",
     "oxide.patterns.ring.kernels.ring_kernel",
     "oxide.patterns.ring.kernels.RingKernelDecorator.__call__",
 )
-_LAUNCHERS = ("oxide.runtime.launches.Launch", launches.STENCIL)
+_LAUNCHERS = ("oxide.runtime.launches.Launch", launches.DECLARED, launches.STENCIL)
+_BARE_CALL = "oxide.runtime.kernels.Kernel.__call__"
 _LAUNCHES = (
     *(f"{owner}.{name}" for owner in _LAUNCHERS for name in ("__call__", "lazy")),
     *(f"oxide.patterns.ring.kernels.RingKernel.{name}" for name in ("start", "start_paused")),
@@ -90,7 +93,8 @@ class OxidePlugin(Plugin):
             **dict.fromkeys(_LAUNCHES, self._launch),
             **{f"oxide.lang.{name}": self._generic for name in _GENERIC},
             **{f"{BUFFER}.{name}": self._allocation for name in ("zeroed", "empty", "from_host")},
-            **{f"{BUFFER}.{name}": self._release for name in ("free", "__exit__")},
+            **{f"{owner}.{name}": self._release for owner in (BUFFER, *CLAIMS) for name in ("free", "__exit__")},
+            _BARE_CALL: self._bare_call,
             f"{BUFFER}.__getitem__": self._view,
             f"{BUFFER}.astype": self._conversion,
             "oxide.runtime.signatures.takes_any_array": lambda call: call.arg_types[0][0],
@@ -260,7 +264,19 @@ class OxidePlugin(Plugin):
     # Launches and lifetimes.
 
     def get_method_signature_hook(self, fullname: str) -> Callable[[MethodSigContext], FunctionLike] | None:
+        if fullname == _BARE_CALL:
+            return self._bare_signature
         return self._launch_signature if fullname in _LAUNCHES else None
+
+    def _bare_signature(self, ctx: MethodSigContext) -> FunctionLike:
+        """It takes anything, so that there is one error, and the code after it is still checked."""
+        anything = AnyType(TypeOfAny.special_form)
+        return ctx.default_signature.copy_modified(arg_types=[anything, anything], ret_type=NoneType())
+
+    def _bare_call(self, call: MethodContext) -> Type:
+        if self._wanted(call.api.msg.errors):
+            self.session.refuse_bare_call(call.api.msg.errors, call.context)
+        return call.default_return_type
 
     def _launch_signature(self, ctx: MethodSigContext) -> FunctionLike:
         parameters = launches.parameters_of(ctx.type)

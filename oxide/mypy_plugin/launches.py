@@ -46,6 +46,7 @@ from oxide.runtime import binding
 from oxide.runtime.callers import Refusal
 
 STENCIL = "oxide.patterns.stencils.Stencil"
+DECLARED = "oxide.runtime.kernels.DeclaredKernel"
 _ANY = AnyType(TypeOfAny.special_form)
 _VAGUE = (AnyType, UninhabitedType, ErasedType, DeletedType, PartialType)
 """The last four are what mypy has for a type that it is still inferring."""
@@ -236,7 +237,10 @@ class ArgumentCheck:
     def _array(self, given: _Given) -> Refusal | None:
         assert isinstance(given.formal, Instance)
         parameter, wanted = self._parameter(given), widths.of_slice(given.formal)
-        if (actual := widths.of_array(self.lookup, given.type)) is None:
+        if _is_checked(given.type) and parameter.access != "read":
+            return binding.read_only(parameter)
+        integers = ArrayInfo(widths.builtin_for(self.lookup, Scalar.INT), None, 1)
+        if (actual := integers if _is_checked(given.type) else widths.of_array(self.lookup, given.type)) is None:
             return None if self._is_foreign(given.type) else binding.not_an_array(parameter, self._format(given.type))
         rank = self.knowledge.rank(given.known)
         if (rank := actual.rank if rank is None else rank) is not None and rank != parameter.rank:
@@ -244,6 +248,8 @@ class ArgumentCheck:
             refusal = binding.wrong_rank(parameter, rank)
             fix = f"make the array with {binding.axes(parameter.rank)}, and reshape it afterwards"
             return refusal if parameter.access == "read" else Refusal(refusal.problem, fix)
+        if parameter.claim and _differ(integers, actual):
+            return binding.not_integers(parameter, self._elements(actual))
         if isinstance(variable := get_proper_type(wanted.element), TypeVarType):
             return self._bind(given, variable, actual)
         if _differ(wanted, actual):
@@ -355,15 +361,20 @@ class LaunchCheck:
         positional = [expression for keyword, expression in pairs if keyword is None]
         named = {keyword: expression for keyword, expression in pairs if keyword is not None}
         takes_stream = isinstance(owner := get_proper_type(call.type), Instance) and owner.type.fullname == STENCIL
+        is_declared = isinstance(owner, Instance) and owner.type.fullname == DECLARED
         keywords = [name for name in named if name in self.names or not (takes_stream and name == "stream")]
         optional = [name for name, kind in zip(self.names, kinds, strict=True) if not kind.is_required()]
         try:
-            binding.check_call("kernel", self.names, 0, optional, len(positional), keywords)
+            binding.check_call("kernel", self.names, 0, optional, len(positional), keywords, is_declared)
         except binding.BadArgument as mismatch:
             at = mismatch.culprit
             where = call.context if at is None else named[at] if isinstance(at, str) else positional[at]
             return ArgumentProblem(where, f"cannot launch the kernel: {mismatch.problem}", mismatch.fix)
         return None
+
+
+def _is_checked(kind: Type) -> bool:
+    return isinstance(kind := get_proper_type(kind), Instance) and kind.type.fullname in widths.CLAIMS
 
 
 def _is_buffer(kind: Type) -> bool:

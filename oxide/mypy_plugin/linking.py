@@ -21,7 +21,7 @@ Meaning: TypeAlias = PyScope | str | None
 
 KERNEL_DECORATORS = ("kernel", "stencil", "ring_kernel")
 _KNOWN = ("oxide.", "builtins.")
-_LAUNCH_METHODS = ("forall", "lazy", "compile", "start", "start_paused")
+_LAUNCH_METHODS = ("forall", "using", "lazy", "compile", "start", "start_paused")
 
 
 class Linked:

@@ -32,6 +32,7 @@ from oxide.mypy_plugin.resolver import TRUSTED, Resolver
 from oxide.mypy_plugin.scopes import Function, Position, PyScope, SourceFile, first_line, has_star, position
 from oxide.mypy_plugin.stubs import TypedArgument
 from oxide.mypy_plugin.unknowns import describe
+from oxide.runtime import binding
 
 
 class Session:
@@ -304,6 +305,12 @@ class Session:
         # A stencil's call is overloaded, and mypy would take an error here to mean that another overload is wanted.
         with reporting.unconditionally(errors):
             self._report_arguments(errors, launch.problems())
+
+    def refuse_bare_call(self, errors: Errors, call: Context) -> None:
+        """In device code the front end has its own word for a call of a kernel."""
+        if not self.is_device_code(errors, call.line):
+            refusal = binding.needs_brackets(getattr(getattr(call, "callee", None), "name", "kernel"))
+            self._report_arguments(errors, [launches.ArgumentProblem(call, refusal.problem, refusal.fix)])
 
     def check_group(self, errors: Errors, call: FunctionContext) -> None:
         """Judge the arrays that a group is made of, and note its members for the launches that take it."""

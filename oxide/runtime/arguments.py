@@ -53,6 +53,8 @@ class ArrayOperand(NamedTuple):
     loan: foreign.Loan | None = None
     box: BoxPlan | None = None
     """If it was given as a tensor map."""
+    unchecked: bool = False
+    """It is a plain array for a `Distinct` or an `Offsets`, so the kernel sees a checked snapshot of `region`."""
 
 
 class Arguments(NamedTuple):
@@ -62,6 +64,8 @@ class Arguments(NamedTuple):
     readers: dict[int, Reader]
     """For the numbers, structs and tuples: how to read another value of the same Python type."""
     given: Sequence[Any] = ()
+    need_gate: bool = False
+    """Whether any operand is `unchecked`."""
 
     def forms(self) -> dict[int, ArrayForm]:
         return {position: operand.form for position, operand in self.operands.items()}
@@ -102,14 +106,15 @@ def _device_of(value: object) -> DeviceContext | None:
 def read(parameters: Sequence[Parameter], given: Sequence[Any], queue: Queue) -> Arguments:
     """Check each argument by itself. Raises `Refusal` or `UseAfterFreeError`, and changes nothing."""
     types: list[ArgumentType] = [ABSENT] * len(parameters)
-    result = Arguments((), {}, {}, {}, given)
+    result, need_gate = Arguments((), {}, {}, {}, given), False
     present: list[tuple[int, Parameter, Any]] = []
     for position, (parameter, value) in enumerate(zip(parameters, given, strict=True)):
         if (value is None and parameter.optional) or (parameter.group and type(value) is Constant):
             types[position] = value or ABSENT
             continue
         if parameter.kind == "array":
-            result.operands[position] = _operand(parameter, value, queue)
+            array = result.operands[position] = _operand(parameter, value, queue)
+            need_gate |= array.unchecked
         elif parameter.kind == "tensor_map":
             result.operands[position] = _mapped(parameter, value, queue)
         elif parameter.kind != "function" and _is_resident(value):
@@ -141,7 +146,7 @@ def read(parameters: Sequence[Parameter], given: Sequence[Any], queue: Queue) ->
                 if not isinstance(kind, Scalar) or kind.is_complex:
                     raise Refusal(f"the Const `{parameter.name}` cannot be a {kind}", "pass a bool, an int or a float")
                 types[position] = Constant.of(result.leaves[position][0])
-    return Arguments(tuple(types), *result[1:])
+    return Arguments(tuple(types), result.operands, result.leaves, result.readers, given, need_gate)
 
 
 def _number_on_host(value: Any) -> Any:
@@ -247,12 +252,12 @@ def _array(parameter: Parameter, value: Any, queue: Queue) -> ArrayOperand:
         raise binding.wrong_rank(parameter, len(form.shape), detail, copies)
     if parameter.claim and not (form.item.scalar and form.item.scalar.is_integer):
         raise binding.not_integers(parameter, form.item)
-    if parameter.claim and not (isinstance(value, BufferView) and value._claim == parameter.claim):
-        raise Refusal(f"{declared(parameter)}, but the array has not been checked", "check it with that class first")
+    if parameter.claim and form.size and not (isinstance(value, BufferView) and value._claim == parameter.claim):
+        if form.alignment < min(form.item.size, 16):
+            raise _misaligned(parameter, typing.cast(Scalar, form.item.scalar))
+        operand = operand._replace(form=form_of(context, form.item, form.shape), unchecked=True)
     if parameter.access != "read" and form.readonly:
-        raise Refusal(
-            f"{declared(parameter)}, but the array is read-only", "pass a writable copy, and read the result from that"
-        )
+        raise binding.read_only(parameter)
     return operand
 
 
@@ -297,8 +302,12 @@ def _check_elements(parameter: Parameter, operand: ArrayOperand, wanted: Element
             dtype = f"torch.{wanted.numpy_name}"
         raise binding.wrong_elements(parameter, wanted, form.item, dtype)
     if form.size and form.alignment < min(wanted.alignment, 16):
-        problem = f"the array for `{parameter.name}` is not aligned to the {wanted.alignment} bytes that {wanted} needs"
-        raise _about(parameter, Refusal(problem, "pass a copy of it", copies=True))
+        raise _about(parameter, _misaligned(parameter, wanted))
+
+
+def _misaligned(parameter: Parameter, wanted: Element) -> Refusal:
+    problem = f"the array for `{parameter.name}` is not aligned to the {wanted.alignment} bytes that {wanted} needs"
+    return Refusal(problem, "pass a copy of it", copies=True)
 
 
 def bound_by_record(annotation: object, dtype: np.dtype[Any] | None) -> Iterator[tuple[TypeVar, Element]]:

@@ -9,9 +9,14 @@ import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from oxide.compiler.launch import Parameter
-from oxide.compiler.types import CLAIM_NAMES, slice_name
+from oxide.compiler.launch import KernelOptions, Parameter
+from oxide.compiler.types import CLAIM_NAMES, Claim, slice_name
 from oxide.runtime.callers import Refusal
+
+CLAIM_FIXES: dict[Claim, str] = {
+    "distinct": "give each element a place of its own, or a negative one for none",
+    "offsets": "make the array from the length of each segment, with ox.Offsets.from_counts",
+}
 
 
 class BadArgument(Refusal):
@@ -22,9 +27,18 @@ class BadArgument(Refusal):
 
 
 def check_call(
-    kernel: str, names: Sequence[str], unnamed: int, optional: Container[str], count: int, keywords: Collection[str]
+    kernel: str,
+    names: Sequence[str],
+    unnamed: int,
+    optional: Container[str],
+    count: int,
+    keywords: Collection[str],
+    is_declared: bool = False,
 ) -> None:
-    """Refuse a call with `count` arguments by position. The first `unnamed` parameters take no keyword."""
+    """Refuse a call with `count` arguments by position. The first `unnamed` parameters take no keyword.
+
+    `is_declared` says whether the kernel declares its block and its grid.
+    """
     fix = f"its parameters are ({', '.join(names)})"
     if count > len(names):
         raise BadArgument(len(names), f"it takes {len(names)} arguments, but it was given {count}", fix)
@@ -33,9 +47,19 @@ def check_call(
             raise BadArgument(name, f"`{name}` was given twice", fix)
         if name not in names[unnamed:]:
             hint = f"; a stream goes in {kernel}[grid, block, stream] or forall(n, stream=...)"
+            hint = f"; a stream goes in {kernel}.using(stream)(...)" if is_declared else hint
             raise BadArgument(name, f"it has no keyword parameter `{name}`", fix + hint * (name == "stream"))
     if missing := [f"`{name}`" for name in names[count:] if name not in keywords and name not in optional]:
         raise BadArgument(None, f"it takes {len(names)} arguments, but nothing was given for {', '.join(missing)}", fix)
+
+
+def needs_brackets(kernel: str, options: KernelOptions | None = None) -> Refusal:
+    """For a call of a kernel that does not declare both its block and its grid."""
+    problem, missing = "a kernel needs to be told how many threads to run", "block= and grid="
+    if options and (options.block or options.grid):
+        missing = "grid=" if options.block else "block="
+        problem += f", and this one declares no {missing}"
+    return Refusal(problem, f"write {kernel}.forall(n)(...) or {kernel}[grid, block](...), or declare {missing}")
 
 
 def declared(parameter: Parameter) -> str:
@@ -67,6 +91,11 @@ def wrong_elements(parameter: Parameter, wanted: object, held: object, dtype: st
     variable = parameter.type.__name__ if isinstance(parameter.type, TypeVar) else None
     reason = f" with {variable} = {wanted} from another argument" if variable else ""
     return Refusal(f"{declared(parameter)}{reason}, but the array holds {held}", f"make the array with dtype {dtype}")
+
+
+def read_only(parameter: Parameter) -> Refusal:
+    fix = "pass a writable copy, and read the result from that"
+    return Refusal(f"{declared(parameter)}, but the array is read-only", fix)
 
 
 def not_integers(parameter: Parameter, held: object) -> Refusal:

@@ -57,7 +57,8 @@ class DeviceBuffer(BufferView, OneElement, _Argument[_T, _Width]):  # type: igno
     __slots__ = ("_lent",)
 
     _conversion: ClassVar[Callable[[DeviceBuffer[Any], Any, Stream | None], DeviceBuffer[Any]]]
-    """`astype` is a kernel of the library, which lies above the runtime. The package's root supplies it."""
+    _running_sums: ClassVar[Callable[[DeviceBuffer[Any], DeviceBuffer[Any], Stream | None], object]]
+    """These two are kernels of the library, which lies above the runtime. The package's root supplies them."""
 
     def __init__(self, *args: Never, **kwargs: Never) -> None:
         fix = "make one with DeviceBuffer.from_host, .zeroed, .empty or .from_dlpack"

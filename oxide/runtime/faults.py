@@ -52,11 +52,15 @@ class Reporter(NamedTuple):
     kernel: str
     sites: tuple[Site, ...]
     inbox: list[Fault]
+    refusal_fix: str = ""
+    """For a check that comes before a user's kernel. Its fault means that the kernel did not run, so spoils nothing."""
 
     def explain(self, record: Sequence[int], stamp: int) -> Fault:
         number, place, details = record[1], record[2:8], record[8:]
         site = self.sites[number]
         problem = site.explain(details)
+        if self.refusal_fix:
+            return Fault(stamp, site, f"{problem}\n{site.span.traceback()}\nfix: {self.refusal_fix}")
         where = f"in kernel `{self.kernel}`, thread {tuple(place[:3])} of block {tuple(place[3:])}"
         return Fault(stamp, site, f"{problem}\n{where}\n{site.span.traceback()}")
 
@@ -133,4 +137,5 @@ class FaultLog:
             context = self.queue.context
             fault = reporter.explain(record, context.clock if stamp is None else stamp)
             reporter.inbox.append(fault)
-            context.lineage.spoil(fault.stamp, outputs, fault)
+            if not reporter.refusal_fix:
+                context.lineage.spoil(fault.stamp, outputs, fault)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from contextvars import Token
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from oxide.devices.protocol import GraphBackend, KernelNode
 from oxide.errors import ArgumentError
@@ -15,19 +15,14 @@ from oxide.runtime.callers import Refusal, misuse
 from oxide.runtime.context import capturing, refuse_in_graph
 from oxide.runtime.faults import FaultLog
 from oxide.runtime.forms import item_of
+from oxide.runtime.launches import steps_of
 from oxide.runtime.lineage import FaultSources
 from oxide.runtime.memory import BufferView
-from oxide.runtime.plans import LaunchPlan, Services
+from oxide.runtime.plans import LaunchPlan, Services, Step
 from oxide.runtime.queues import Queue
 from oxide.runtime.streams import Stream, queue_of
 from oxide.runtime.torch_streams import refuse_in_capture
 from oxide.runtime.values import Number
-
-
-class _Step(NamedTuple):
-    plan: LaunchPlan
-    arguments: Arguments
-    regions: dict[int, BufferView]
 
 
 class Graph:
@@ -38,7 +33,7 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self._steps: list[_Step] = []
+        self._steps: list[Step] = []
         self._origins: dict[BufferView, list[BufferView]] = {}
         """For each result of a library call, the buffers from outside the graph that it is made from."""
         self._state = "new"
@@ -75,7 +70,7 @@ class Graph:
                 problem = f"`{plan.parameters[position].name}` is a NumPy array, which a replay could not copy back"
                 raise Refusal(problem, "capture a DeviceBuffer, and copy to and from it between replays")
             regions[position] = operand.region
-        self._steps.append(_Step(plan, arguments, regions))
+        self._steps += steps_of(Step(plan, arguments, regions))
 
     def _derive(self, result: BufferView, inputs: Sequence[BufferView], start: int) -> None:
         """Note a library call, whose launches are the steps from `start`."""
@@ -111,7 +106,7 @@ class Graph:
 class _Replay:
     """A finished capture. Its replays never overlap, so they share a fault log and a grid barrier."""
 
-    def __init__(self, steps: list[_Step], origins: dict[BufferView, list[BufferView]]) -> None:
+    def __init__(self, steps: list[Step], origins: dict[BufferView, list[BufferView]]) -> None:
         self.origins = origins
         self.log: FaultLog | None = None
         self.steps = steps
@@ -138,7 +133,7 @@ class _Replay:
         if self.log is not None:
             self.context.dispose(functools.partial(self.log.close, *self.last))
 
-    def _numbers(self, step: _Step, ticket: int) -> list[Number | bytes]:
+    def _numbers(self, step: Step, ticket: int) -> list[Number | bytes]:
         services = Services(self.log.address if self.log else 0, ticket, self.barrier._address)
         addresses = {position: region._address for position, region in step.regions.items()}
         return step.plan.numbers(step.arguments, addresses, services)

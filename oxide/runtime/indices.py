@@ -7,7 +7,7 @@ is `sealed`: an export lends a further copy.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, Self, TypeVar, cast
 
 import numpy as np
 
@@ -15,27 +15,39 @@ from oxide.compiler.types import CLAIM_NAMES, Claim
 from oxide.errors import TooLarge
 from oxide.lang.slices import Slice
 from oxide.runtime import foreign
+from oxide.runtime.binding import CLAIM_FIXES
 from oxide.runtime.buffers import DeviceBuffer
 from oxide.runtime.callers import conversion, misuse
 from oxide.runtime.context import refuse_in_graph
 from oxide.runtime.forms import form_of, item_of
 from oxide.runtime.host_data import host_data
-from oxide.runtime.streams import Stream
+from oxide.runtime.memory import BufferView
+from oxide.runtime.streams import Device, Stream, queue_of
+from oxide.runtime.torch_streams import refuse_in_capture
 
 if TYPE_CHECKING:
+    import typing_extensions
     from numpy.typing import NDArray
 
-    from oxide.runtime.streams import Device
+    from oxide.runtime.queues import Queue
 
-_T = TypeVar("_T")
-_FIXES: dict[Claim, str] = {
-    "distinct": "give each element a place of its own, or a negative one for none",
-    "offsets": "make it from the length of each segment, with ox.Offsets.from_counts",
-}
+    _T = typing_extensions.TypeVar("_T", default=int)
+else:
+    _T = TypeVar("_T")
+
+
+class _NoConstructor:
+    """Hides one of a buffer's constructors, which would give an array that nothing had checked."""
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"{owner.__name__} has no such method; make one with ox.{owner.__name__}(array)")
 
 
 class _Sealed(DeviceBuffer[Any]):
     __slots__ = ()
+
+    if not TYPE_CHECKING:
+        empty = zeroed = from_host = from_dlpack = _NoConstructor()
 
     def __new__(cls, array: Any, /, *, stream: Stream | None = None) -> Self:
         if cls._claim is None:
@@ -43,16 +55,18 @@ class _Sealed(DeviceBuffer[Any]):
         what = f"ox.{CLAIM_NAMES[cls._claim]}"
         source = _integers(what, array, stream)
         if isinstance(source, DeviceBuffer):
-            source = source.to_host(stream=stream)
-        if problem := _violation(cls._claim, source):
-            raise misuse(f"{what} was given an array in which {problem}", _FIXES[cls._claim])
-        return cls._seal(DeviceBuffer.from_host(source, stream=stream))
+            copy, problem = _checked_copy(cls._claim, source, stream)
+        else:
+            problem = _violation(cls._claim, source)
+        if problem:
+            raise misuse(f"{what} was given an array in which {problem}", CLAIM_FIXES[cls._claim])
+        return cls._seal(copy if isinstance(source, DeviceBuffer) else DeviceBuffer.from_host(source, stream=stream))
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
     @classmethod
-    def _seal(cls, copy: DeviceBuffer[Any]) -> Self:
+    def _seal(cls, copy: BufferView) -> Self:
         """From a buffer that has the fact, and that nobody else has seen."""
         form, copy._allocation.sealed = copy._form, True
         return cls._make(copy._allocation, copy._address, form_of(form.context, form.item, form.shape, readonly=True))
@@ -126,11 +140,13 @@ class Offsets(_Checked[_T]):
     _claim: ClassVar[Claim | None] = "offsets"
 
     @staticmethod
-    def from_counts(counts: Any, /, *, stream: Stream | None = None) -> Offsets[Any]:
+    def from_counts(counts: Any, /, *, stream: Stream | None = None) -> Offsets[int]:
         """0 and the running sums of the counts, in their type."""
         source = _integers("ox.Offsets.from_counts", counts, stream)
         if isinstance(source, DeviceBuffer):
-            source = source.to_host(stream=stream)
+            if (made := _from_counts_on_device(source, stream)) is not None:
+                return made
+            stream, source = stream or Stream(source.device), source.to_host()  # To say what is wrong.
         return Offsets(_running_sums(source), stream=stream)
 
 
@@ -153,6 +169,36 @@ def _integers(what: str, array: Any, stream: Stream | None) -> DeviceBuffer[Any]
     if source.ndim != 1:
         raise misuse(f"{what} takes an array with 1 axis, not one of shape {source.shape}", "reshape it to 1 axis")
     return source
+
+
+def _queue_for(source: DeviceBuffer[Any], stream: Stream | None) -> Queue:
+    """On the stream's device, or else the array's own."""
+    queue = queue_of(stream, source._form.context if stream is None else None)
+    refuse_in_capture("the check of a Distinct or an Offsets, which waits,", queue.context)
+    queue.context.refuse_to_plan("the check of an array on the device")
+    source._usable("the array")
+    return queue
+
+
+def _checked_copy(claim: Claim, source: DeviceBuffer[Any], stream: Stream | None) -> tuple[BufferView, str | None]:
+    from oxide.runtime import claims
+
+    queue, form = _queue_for(source, stream), source._form
+    if not form.size or form.context is not queue.context or form.alignment < form.item.size:
+        source = source.copy(stream=stream)
+    return claims.checked_copy(queue, claim, source) if form.size else (source, None)
+
+
+def _from_counts_on_device(counts: DeviceBuffer[Any], stream: Stream | None) -> Offsets[Any] | None:
+    """Nothing if the sums are not offsets. As `_running_sums` argues, that finds every bad count."""
+    queue = _queue_for(counts, stream)
+    if counts._form.context is not queue.context:
+        counts = counts.copy(stream=stream)
+    with Device._of(queue.context):
+        sums = DeviceBuffer.zeroed(len(counts) + 1, counts.dtype, stream=stream)
+        DeviceBuffer._running_sums(counts, sums[1:], stream)
+    copy, problem = _checked_copy("offsets", sums, stream)
+    return None if problem else cast(Any, Offsets)._seal(copy)  # type: ignore[no-any-return, unused-ignore]
 
 
 def _violation(claim: Claim, values: NDArray[Any]) -> str | None:

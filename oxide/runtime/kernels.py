@@ -13,11 +13,12 @@ from oxide.compiler.types import ArgumentType
 from oxide.errors import LaunchError, OxideError, shown
 from oxide.lang import marks
 from oxide.runtime import groups
-from oxide.runtime.binding import check_call
+from oxide.runtime.binding import check_call, needs_brackets
 from oxide.runtime.callers import Refusal, describe, misuse
 from oxide.runtime.geometry import NO_BYTES, Dims, LaunchConfig, is_frozen, is_whole, whole_clusters
 from oxide.runtime.memo import remember
 from oxide.runtime.options import read_options
+from oxide.runtime.signatures import takes_any_array
 from oxide.runtime.streams import Stream
 
 P = ParamSpec("P")
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from oxide.compiler.pipeline import KernelSource
     from oxide.runtime.compiled import CompiledKernel
     from oxide.runtime.launches import Launch
+    from oxide.runtime.operations import Operation
     from oxide.runtime.plans import Specializations
 
     _Index = LaunchConfig | tuple[Dims, Dims] | tuple[Dims, Dims, Stream | None] | tuple[Dims, Dims, Stream | None, int]
@@ -65,6 +67,20 @@ class Kernel(Generic[P]):
         from oxide.runtime.plans import Specializations
 
         return Specializations(self._source)
+
+    @functools.cached_property
+    def _gated(self) -> Specializations:
+        """For a launch that checks a plain array for a `Distinct` or an `Offsets`."""
+        import copy
+
+        from oxide.compiler.entries.gate import GateEntry
+        from oxide.compiler.pipeline import KernelSource
+        from oxide.runtime.plans import Specializations
+
+        entry = copy.copy(self._entry) or GateEntry()
+        assert isinstance(entry, GateEntry)
+        entry.gate = len(self._parameters())
+        return Specializations(KernelSource(self._function, self._options, entry, self._lengths))
 
     def _parameters(self) -> tuple[Parameter, ...]:
         if self._declared is None:
@@ -131,9 +147,7 @@ class Kernel(Generic[P]):
         return _remember_if_frozen(self._coverings, key, self[config])
 
     def __call__(self, *args: Never, **kwargs: Never) -> NoReturn:
-        raise LaunchError(
-            Refusal("a kernel needs to be told how many threads to run", self._usage()).explain(self.__name__)
-        )
+        raise LaunchError(needs_brackets(self.__name__, self._options).explain(self.__name__))
 
     def __iter__(self) -> NoReturn:
         raise TypeError("a Kernel is not iterable")
@@ -148,7 +162,7 @@ class Kernel(Generic[P]):
         names, defaults = self._names, self._function.__defaults__ or ()
         named = dict(zip(reversed(names), reversed(defaults), strict=False))
         unnamed = max(self._function.__code__.co_posonlyargcount - self._hidden, 0)
-        check_call(self.__name__, names, unnamed, named, len(args), kwargs)
+        check_call(self.__name__, names, unnamed, named, len(args), kwargs, isinstance(self, DeclaredKernel))
         named |= kwargs
         return (*args, *(named[name] for name in names[len(args) :]))
 
@@ -202,6 +216,50 @@ class Kernel(Generic[P]):
         return self
 
 
+class DeclaredKernel(Kernel[P]):
+    """A kernel that declares its block and its grid, so that a call needs no brackets."""
+
+    @functools.cached_property
+    def _usual(self) -> Launch[P]:
+        return self.using()
+
+    def using(self, stream: Stream | None = None, *, shared_bytes: int = 0) -> Launch[P]:
+        """The declared launch, on a stream or with dynamic shared memory: `k.using(stream)(n, out)`."""
+        try:
+            if type(shared_bytes) is int:
+                return self._usings[stream, shared_bytes]
+        except (KeyError, TypeError):
+            pass
+        grid, block = self._options.grid, self._options.block
+        assert grid and block
+        config = LaunchConfig(0 if callable(grid) else grid, block, stream, shared_bytes)
+        if not callable(grid):
+            return remember(self._usings, config[2:], self[config], 256)
+        from oxide.runtime.declared import DeclaredLaunch
+
+        return self._usings.get(config[2:]) or remember(self._usings, config[2:], DeclaredLaunch(self, config), 256)
+
+    @functools.cached_property
+    def _usings(self) -> dict[object, Launch[P]]:
+        return {}
+
+    @takes_any_array
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> None:  # type: ignore[override, unused-ignore]
+        """Check the arguments and enqueue the kernel, with its declared grid and block."""
+        launch = self._usual
+        if kwargs or len(args) != launch._arity or not launch._shortcut(*args):
+            launch._launch(args, kwargs)
+
+    @takes_any_array
+    def lazy(self, /, *args: P.args, **kwargs: P.kwargs) -> Operation[None]:
+        """This call as an `Operation`, which checks and runs it when it is synced or awaited."""
+        return self._usual.lazy(*args, **kwargs)
+
+    def compile(self, /, *args: Any, arch: str | None = None, **kwargs: Any) -> CompiledKernel:
+        """The variant that a call with these arguments would run or, with none, the code for arrays of any size."""
+        return self._usual.compile(*args, arch=arch, **kwargs) if args or kwargs else super().compile(arch=arch)
+
+
 def _format_annotation(annotation: object) -> str:
     from oxide.compiler.frontend import signatures
 
@@ -238,11 +296,29 @@ class KernelDecorator:
             given = "a kernel already" if isinstance(function, Kernel) else describe(function)
             raise misplaced("kernel", given)
         marks.origin_of(function)
-        return Kernel(function, self._options)
+        return (DeclaredKernel if self._options.block and self._options.grid else Kernel)(function, self._options)
 
 
+if TYPE_CHECKING:
+
+    class DeclaredKernelDecorator(KernelDecorator):
+        def __call__(self, function: Callable[P, None], /) -> DeclaredKernel[P]: ...
+
+
+# No call suits two of these. If one did, a lambda among its options would make mypy give up on the kernel's type.
 @overload
 def kernel(function: Callable[P, None], /) -> Kernel[P]: ...
+@overload
+def kernel(
+    *,
+    block: Dims,
+    grid: Dims | Callable[..., Dims],
+    requires: Callable[..., object] | None = None,
+    fma: bool = True,
+    fast_math: bool = False,
+    min_blocks: int | None = None,
+    cluster: Dims | None = None,
+) -> DeclaredKernelDecorator: ...
 @overload
 def kernel(
     *,
@@ -252,7 +328,17 @@ def kernel(
     fast_math: bool = False,
     min_blocks: int | None = None,
     cluster: Dims | None = None,
-    grid: Dims | Callable[..., Dims] | None = None,
+    grid: None = None,
+) -> KernelDecorator: ...
+@overload
+def kernel(
+    *,
+    block: None = None,
+    grid: Dims | Callable[..., Dims],
+    requires: Callable[..., object] | None = None,
+    fma: bool = True,
+    fast_math: bool = False,
+    cluster: Dims | None = None,
 ) -> KernelDecorator: ...
 def kernel(
     function: Callable[P, None] | None = None,
@@ -275,6 +361,7 @@ def kernel(
     enough registers for that many blocks on a multiprocessor, as the second argument of `__launch_bounds__` does.
     `cluster` groups the blocks into clusters of this shape, in x, y, z order, which must divide every launch's grid.
     `grid` admits one grid alone: sizes, or a function that takes parameters as `requires` does. The prover assumes it.
+    A kernel with both `block` and `grid` can be called with no brackets.
     """
     given: dict[str, object] = {"block": block, "requires": requires, "fma": fma, "fast_math": fast_math}
     given |= {"min_blocks": min_blocks, "cluster": cluster, "grid": grid}

@@ -21,7 +21,7 @@ from oxide.runtime.faults import Fault
 from oxide.runtime.geometry import LaunchConfig, check_limits
 from oxide.runtime.memo import remember
 from oxide.runtime.memory import BufferView
-from oxide.runtime.plans import LaunchPlan, Services, Specialization
+from oxide.runtime.plans import LaunchPlan, Specialization, Step
 from oxide.runtime.queues import Queue
 from oxide.runtime.signatures import takes_any_array
 from oxide.runtime.values import check_unhidden
@@ -29,6 +29,7 @@ from oxide.runtime.values import check_unhidden
 if TYPE_CHECKING:
     from oxide.runtime.kernels import Kernel
     from oxide.runtime.operations import Operation
+    from oxide.runtime.streams import Stream
 
 P = ParamSpec("P")
 
@@ -98,6 +99,10 @@ class Launch(Generic[P]):
         kernel = self._kernel._fitted(given)
         return self if kernel is self._kernel else kernel[self.config]
 
+    def _on(self, stream: Stream) -> Launch[P]:
+        """The same launch on another stream."""
+        return self._kernel[self.config._replace(stream=stream)]
+
     def _enqueue(
         self, args: Sequence[Any], kwargs: dict[str, Any], place: Callable[[Queue], Queue], inbox: list[Fault]
     ) -> Queue:
@@ -115,12 +120,17 @@ class Launch(Generic[P]):
         return queue
 
     def _check(self, given: Sequence[Any], queue: Queue | None = None, wait: bool = False) -> Checked:
-        """With `wait`, every number is passed by value. Raises `Refusal`, and changes nothing."""
+        """Raises `Refusal`, and changes nothing.
+
+        With `wait`, every number is passed by value, and the code has no gate: the caller checks each unchecked array.
+        """
         kernel = self._kernel._fitted(given)
         parameters, code, members = kernel._parameters(), kernel._specializations, kernel._split(given)
         queue = queue or argument_rules.choose_queue(parameters, members, self.config.stream)
         arguments = argument_rules.read(parameters, members, queue)
         operands = arguments.operands
+        if arguments.need_gate and not wait:
+            code = kernel._gated
         if Resident in map(type, arguments.types):
             arguments = residents.settle(parameters, arguments, code, queue, wait)
         specialization = code.get(arguments.types)
@@ -136,12 +146,18 @@ class Launch(Generic[P]):
         """The loaded code for this launch, or `None` if its grid is empty. Raises `Refusal`."""
         queue, arguments, specialization, parameters = checked
         if 0 in self.config.grid:
+            if self._kernel._options.grid is not None:
+                specialization.admit(self.config, arguments)
             return None
         variant = specialization.select(self.config, arguments, queue.context.sanitize, queue.context.arch)
         # A plan holds its variant and program, so their ids cannot be reused while it is remembered.
         key = (id(variant), id(specialization.program), queue, queue.context.arch)
         if plan := self._plans.get(key):
             return plan
+        if arguments.need_gate:
+            from oxide.runtime.claims import GATE
+
+            parameters = (*parameters, GATE)
         plan = LaunchPlan(parameters, specialization.program, variant, self.config, queue)
         return remember(self._plans, key, plan, 64)
 
@@ -195,22 +211,13 @@ def run(plan: LaunchPlan, arguments: Arguments, inbox: list[Fault] | None = None
         from oxide.runtime.unsanitized import unsanitized
 
         counted = unsanitized(plan, arguments, regions)
+    steps = steps_of(Step(plan, arguments, regions))
     with context.lock:
         context.tidy()
         if inbox is None:
             context.raise_faults()
-        log = queue.fault_log() if plan.reporter else None
-        services = Services(grid_barrier=queue.grid_barrier() if plan.needs_barrier else 0)
-        stamp = queue.claim([(region, position in written) for position, region in regions.items()])
-        if log and plan.reporter:
-            reporter = plan.reporter if addressee is None else plan.reporter._replace(inbox=addressee)
-            outputs = tuple(region._writing for position, region in regions.items() if position in written)
-            services = services._replace(faults=log.address, ticket=log.issue((reporter, stamp, outputs)))
-        addresses = {position: region._address for position, region in regions.items()}
-        numbers = plan.numbers(arguments, addresses, services)
-        plan.enqueue(*numbers, **plan.options(arguments, regions))
-        if queue.is_fleeting:
-            queue.checkpoint()
+        for step in steps:
+            step.enqueue(addressee)
 
     if counted:
         queue.synchronize()  # What the sanitizer refuses must not run without it.
@@ -227,6 +234,15 @@ def run(plan: LaunchPlan, arguments: Arguments, inbox: list[Fault] | None = None
             with context.lock:
                 context.tidy()
                 context.raise_faults(own)
+
+
+def steps_of(launch: Step) -> list[Step]:
+    """The launch, after those that check its plain arrays for a `Distinct` or an `Offsets`, if it has any."""
+    if not launch.arguments.need_gate:
+        return [launch]
+    from oxide.runtime import claims
+
+    return claims.checked_steps(launch)
 
 
 def _is_on_host(operand: ArrayOperand) -> bool:

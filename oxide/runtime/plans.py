@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import threading
@@ -18,7 +19,7 @@ from oxide.runtime.arguments import Arguments
 from oxide.runtime.callers import Refusal
 from oxide.runtime.compiled import CodeOrigin, load
 from oxide.runtime.context import DeviceContext
-from oxide.runtime.faults import Reporter
+from oxide.runtime.faults import Fault, Reporter
 from oxide.runtime.forms import ArrayForm
 from oxide.runtime.geometry import LaunchConfig
 from oxide.runtime.memo import remember
@@ -29,6 +30,7 @@ from oxide.runtime.values import Number, fingerprint
 from oxide.target import ARCHITECTURES
 
 if TYPE_CHECKING:
+    from oxide.compiler.admission import Admission
     from oxide.compiler.pipeline import KernelSource, Program
     from oxide.devices.protocol import LoadedKernel
 
@@ -67,8 +69,40 @@ class Specialization:
 
     def select(self, config: LaunchConfig, arguments: Arguments, sanitize: bool, arch: int) -> Variant:
         """Raises `Refusal` or `CompileError`."""
-        watched = [arguments.leaves[source.parameter][source.position] for source in self.program.watched]
-        return self.choose(config, arguments.forms(), watched, sanitize, arch)
+        return self.choose(config, arguments.forms(), self._watched(arguments), sanitize, arch)
+
+    def _watched(self, arguments: Arguments) -> list[Number]:
+        return [arguments.leaves[source.parameter][source.position] for source in self.program.watched]
+
+    def _facts(
+        self, config: LaunchConfig, forms: dict[int, ArrayForm], watched: Sequence[Number], arch: int = 90
+    ) -> LaunchFacts:
+        layouts = {
+            position: Layout(form.shape or (1,), form.strides or (1,), form.alignment)
+            for position, form in forms.items()
+        }
+        scalars = dict(zip(self.program.watched, watched, strict=True))
+        return LaunchFacts(config.grid, config.block, config.shared_bytes, layouts, scalars, arch)
+
+    @functools.cached_property
+    def _admission(self) -> Admission:
+        from oxide.compiler.admission import Admission
+
+        return Admission(self.program.kernel)
+
+    def grid(self, config: LaunchConfig, arguments: Arguments) -> Dim3:
+        """The declared grid for these arguments. Raises `Refusal`."""
+        try:
+            return self._admission.grid(self._facts(config, arguments.forms(), self._watched(arguments)))
+        except Inadmissible as error:
+            raise Refusal(error.problem, error.fix) from None
+
+    def admit(self, config: LaunchConfig, arguments: Arguments) -> None:
+        """The conditions that `select` tests, for a launch that needs no code. Raises `Refusal`."""
+        try:
+            self._admission.check(self._facts(config, arguments.forms(), self._watched(arguments)))
+        except Inadmissible as error:
+            raise Refusal(error.problem, error.fix) from None
 
     def choose(
         self, config: LaunchConfig, forms: dict[int, ArrayForm], watched: Sequence[Number], sanitize: bool, arch: int
@@ -78,12 +112,7 @@ class Specialization:
         key = (geometry, sanitize, arch, *forms.values(), *map(fingerprint, watched))
         if variant := self._variants.get(key):
             return variant
-        layouts = {
-            position: Layout(form.shape or (1,), form.strides or (1,), form.alignment)
-            for position, form in forms.items()
-        }
-        scalars = dict(zip(self.program.watched, watched, strict=True))
-        launch = LaunchFacts(*geometry, layouts, scalars, arch)
+        launch = self._facts(config, forms, watched, arch)
         try:
             with _compiling:
                 return remember(self._variants, key, self.program.select(launch, sanitize), 512)
@@ -157,6 +186,8 @@ class LaunchPlan:
         logs = any(source.kind in ("faults", "ticket") for source in variant.sources)
         self.reporter = Reporter(program.kernel.name, variant.sites, queue.context.faults) if logs else None
         self.needs_barrier = any(source.kind == "grid_barrier" for source in variant.sources)
+        self.checks: dict[object, Any] = {}
+        """What `claims.py` has planned for this launch's plain arrays."""
         self._seen: dict[object, bool] = {}
 
     def bind(self, queue: Queue) -> Callable[..., None]:
@@ -214,6 +245,30 @@ class LaunchPlan:
             for position, region in regions.items()
         ]
         return {"arrays": arrays, **shown}
+
+
+class Step(NamedTuple):
+    """A launch with memory on the device for each of its arrays."""
+
+    plan: LaunchPlan
+    arguments: Arguments
+    regions: dict[int, BufferView]
+
+    def enqueue(self, inbox: list[Fault] | None) -> None:
+        """Its fault goes to `inbox`, by default the device's own. Hold the context's lock."""
+        plan, arguments, regions = self
+        queue, written = plan.queue, plan.program.written
+        log = queue.fault_log() if plan.reporter else None
+        services = Services(grid_barrier=queue.grid_barrier() if plan.needs_barrier else 0)
+        stamp = queue.claim([(region, position in written) for position, region in regions.items()])
+        if log and plan.reporter:
+            reporter = plan.reporter if inbox is None else plan.reporter._replace(inbox=inbox)
+            outputs = tuple(region._writing for position, region in regions.items() if position in written)
+            services = services._replace(faults=log.address, ticket=log.issue((reporter, stamp, outputs)))
+        addresses = {position: region._address for position, region in regions.items()}
+        plan.enqueue(*plan.numbers(arguments, addresses, services), **plan.options(arguments, regions))
+        if queue.is_fleeting:
+            queue.checkpoint()
 
 
 class Services(NamedTuple):

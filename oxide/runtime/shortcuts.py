@@ -43,6 +43,7 @@ from oxide.compiler.types import Scalar, Struct, TupleType
 from oxide.runtime import foreign
 from oxide.runtime.arguments import Arguments, ArrayOperand, read_function
 from oxide.runtime.binding import rivals
+from oxide.runtime.callers import Refusal
 from oxide.runtime.context import capturing, chosen, current_context
 from oxide.runtime.geometry import LaunchConfig
 from oxide.runtime.memo import remember
@@ -87,10 +88,10 @@ def _outline_of(parameter: Parameter, value: Any) -> object:
 
 
 def build(plan: LaunchPlan, checked: Checked, written: Sequence[Any]) -> Shortcut | None:
-    """A shortcut for launches like this one, unless they must be copied, borrowed, captured, sanitized or debugged."""
+    """A shortcut for such launches, unless they are copied, borrowed, gated, captured, sanitized or debugged."""
     queue, arguments, specialization, _ = checked
     operands, parameters, config = arguments.operands, plan.parameters, plan.config
-    if queue.context.sanitize or queue.is_capturing or plan.has_stops or not operands:
+    if queue.context.sanitize or queue.is_capturing or plan.has_stops or not operands or arguments.need_gate:
         return None
     if any(operand.host is not None or (operand.loan and not operand.loan.is_tensor) for operand in operands.values()):
         return None
@@ -250,7 +251,13 @@ class _Writer:
         verdicts: dict[object, bool] = {}
 
         def suits(key: object, *watched: Number) -> bool:
-            return remember(verdicts, key, specialization.choose(config, forms, watched, False, arch) is variant, 1024)
+            if key in verdicts:
+                return False
+            try:
+                is_same = specialization.choose(config, forms, watched, False, arch) is variant
+            except Refusal:  # As when the numbers call for another declared grid.
+                is_same = False
+            return remember(verdicts, key, is_same, 1024)
 
         names, keys = [], []
         for _, parameter, leaf in self.plan.program.watched:

@@ -29,7 +29,9 @@ def unsanitized(plan: LaunchPlan, arguments: Arguments, regions: dict[int, Buffe
         ctypes.memmove(address, start, form.high - form.low)
         same = form_of(context, form.item, form.shape, form.strides, form.alignment)
         copy = BufferView._make(allocation, address - form.low, same)
-        operands[position] = arguments.operands[position]._replace(form=same, region=copy, host=None, loan=None)
+        operand = arguments.operands[position]
+        seen = form_of(context, form.item, form.shape) if operand.unchecked else same
+        operands[position] = operand._replace(form=seen, region=copy, host=None, loan=None)
     arguments = arguments._replace(operands=operands)
     variant = Specialization(plan.program).select(plan.config, arguments, False, context.arch)
     return LaunchPlan(plan.parameters, plan.program, variant, plan.config, context.default), arguments

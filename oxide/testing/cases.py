@@ -24,7 +24,8 @@ from oxide.runtime.callers import Refusal, calling_line, refusals_as
 from oxide.runtime.groups import join, joined, members
 from oxide.runtime.host_data import host_data
 from oxide.runtime.kernels import Kernel
-from oxide.testing import contents
+from oxide.target import MAX_GRID
+from oxide.testing import contents, indices
 from oxide.testing.instances import Instance, Instances, Subject, kernel_of
 from oxide.testing.layouts import laid_out, layouts
 from oxide.testing.requirements import Condition, Values
@@ -141,10 +142,13 @@ class Cases:
             given |= taken
             for member, value in taken.items():
                 position = list(self._parameters).index(member)
-                values.update(self._values_of(instance, position, value))
+                values.update(values_of(instance, position, member, value))
                 arguments[member] = self._argument(draw, instance, position, self._parameters[member], given, values)
         if waiting:
             self._give_up(instance.requirements.broken(values))
+        hypothesis.assume(
+            all(0 <= n <= most for n, most in zip(instance.requirements.grid(values), MAX_GRID, strict=False))
+        )
         return Case(tuple(arguments.values()), instance, values)
 
     def _take(self, draw: st.DrawFn, name: str, strategy: Any) -> dict[str, Any]:
@@ -171,20 +175,12 @@ class Cases:
             raise Refusal(f"`{name}` holds {kind}, but its keyword gave {array.dtype}", "convert it with astype")
         return array
 
-    def _values_of(self, instance: Instance, position: int, value: Any) -> Values:
-        kind, name = instance.types[position], list(self._parameters)[position]
-        if isinstance(kind, ArrayType):
-            shape = value.shape if isinstance(value, np.ndarray) else ()
-            return {ir.Source("shape", position, axis): length for axis, length in enumerate(shape)}
-        leaves = value_rules.reader(kind, name)(value) if isinstance(kind, Scalar | Struct | TupleType) else ()
-        return {ir.Source("scalar", position, number): leaf for number, leaf in enumerate(leaves)}
-
     def _draw_values(self, draw: st.DrawFn, instance: Instance, given: Mapping[str, Any], final: bool) -> Values:
         values: Values = {}
         loose = []
         for position, (name, kind) in enumerate(zip(self._parameters, instance.types, strict=True)):
             if name in given:
-                values.update(self._values_of(instance, position, given[name]))
+                values.update(values_of(instance, position, name, given[name]))
             elif isinstance(kind, Scalar | Struct | TupleType):
                 for number, leaf in enumerate(contents.leaf_types(kind)):
                     if (source := ir.Source("scalar", position, number)) not in instance.sizes.sources:
@@ -245,6 +241,8 @@ class Cases:
     ) -> contents.Array:
         kind, survey = instance.types[position], instance.survey
         assert isinstance(kind, ArrayType)
+        if kind.claim:
+            return _claimed_array(draw, instance, position, shape[0], values)
         dtype = contents.dtype_of(kind.element)
         atomics = survey.atomics.get(position, {}) if position in instance.program.written else {}
         if atomics and not (isinstance(kind.element, Struct) and position in survey.loaded):
@@ -257,12 +255,37 @@ class Cases:
         if lookup := survey.lookups.get(position):
             bound = lookup.length
             length = int(bound.value) if isinstance(bound, ir.Const) else values.get(survey.sources[bound], 1)
+            length -= survey.sources.get(bound) in instance.sizes.ends
             integers = (-2, length + 1) if lookup.guarded else (0, length - 1)
             sentinels = sorted({int(values[one]) if isinstance(one, ir.Source) else one for one in lookup.sentinels})
         finite = self._finite or position in survey.steering
         taste = contents.Taste(finite, tuple(sorted(survey.thresholds)), integers, tuple(sentinels))
         array = contents.generated(shape, dtype, draw(contents.FLAVOURS), [draw(contents.SEEDS), position], taste)
         return contents.with_neutral(array, atomics)
+
+
+def values_of(instance: Instance, position: int, name: str, value: Any) -> Values:
+    """The lengths or scalars of an argument. Raises `Refusal`."""
+    kind = instance.types[position]
+    if isinstance(kind, ArrayType):
+        shape = value.shape if isinstance(value, np.ndarray | DeviceBuffer) else ()
+        return {ir.Source("shape", position, axis): length for axis, length in enumerate(shape)}
+    leaves = value_rules.reader(kind, name)(value) if isinstance(kind, Scalar | Struct | TupleType) else ()
+    return {ir.Source("scalar", position, number): leaf for number, leaf in enumerate(leaves)}
+
+
+def _claimed_array(draw: st.DrawFn, instance: Instance, position: int, length: int, values: Values) -> contents.Array:
+    """A `Distinct` within the axes that it indexes, or an `Offsets` that covers them."""
+    kind, room = instance.types[position], instance.sizes.room(position, values)
+    assert isinstance(kind, ArrayType) and isinstance(kind.element, Scalar)
+    element, flavour, seed = kind.element, draw(contents.FLAVOURS), [draw(contents.SEEDS), position]
+    if kind.claim == "offsets":
+        last = min(3 * length if room is None else room, element.high)
+        return indices.offsets_array(element, length, 0, last, flavour, seed)
+    below = min(2 * length if room is None else room, element.high + 1)
+    absent = tuple(n for n in instance.survey.absent(position) if n >= element.low)
+    hypothesis.assume(bool(absent) or length <= below)
+    return indices.distinct_array(element, length, below, absent, flavour, seed)
 
 
 def _flags(cls: type[enum.IntFlag]) -> st.SearchStrategy[enum.IntFlag]:

@@ -170,7 +170,7 @@ class _Check:
         if isinstance(chosen, LaunchConfig):
             return case, chosen
         with refusals_as(ArgumentError, where=self._cases.caller):
-            return case, grids.covering(draw, case.instance, sizes_of(chosen, "Options.launch", 0))
+            return case, grids.covering(draw, case.instance, sizes_of(chosen, "Options.launch", 0), case.values)
 
     def _run(self, case: Case, config: LaunchConfig) -> Finding | None:
         device = self._device

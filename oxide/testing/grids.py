@@ -16,8 +16,9 @@ from oxide.runtime.callers import refusals_as
 from oxide.runtime.geometry import Dims, LaunchConfig, dim3, sizes_of, whole_clusters
 from oxide.runtime.kernels import Kernel
 from oxide.target import MAX_BLOCK, MAX_GRID, MAX_THREADS
-from oxide.testing.cases import Case, drawn_by
+from oxide.testing.cases import Case, drawn_by, values_of
 from oxide.testing.instances import Instance, Instances, kernel_of
+from oxide.testing.requirements import Values
 
 _THREADS = {
     1: (32, 1, 2, 3, 7, 31, 33, 48, 64, 96, 100, 128, 160, 256, 512, 1000, 1024),
@@ -40,22 +41,29 @@ def launch_configs(kernel: Kernel[...], shape: Dims, **values: Any) -> st.Search
 
     They have its declared block or else any that it admits, spare blocks if it tests its index, and any number of
     blocks if it strides over the grid. Keywords give plain values for `Const`s, functions and TypeVars, if need be.
+    A declared grid takes the place of `shape`, and keywords then give the arguments that it is computed from.
     """
     with refusals_as(ArgumentError):
         every, sizes = Instances(kernel_of(kernel)), sizes_of(shape, "the shape", 0)
         instances = every.fitting(values, frozenset(), {name: values[name] for name in every.variables.keys() & values})
     # A launch must suit whichever specialisation the test goes on to use.
     instance = max(instances, key=lambda each: each.survey.warp)
-    return drawn_by(lambda draw: covering(draw, instance, sizes))
+    known: Values = {}
+    for position in sorted({source.parameter for source in instance.requirements.grid_sources}):
+        if (name := kernel_of(kernel)._parameters()[position].name) not in values:
+            raise ArgumentError(f"the declared grid depends on `{name}`\nfix: give it by keyword")
+        with refusals_as(ArgumentError):
+            known |= values_of(instance, position, name, values[name])
+    return drawn_by(lambda draw: covering(draw, instance, sizes, known))
 
 
-def covering(draw: st.DrawFn, instance: Instance, shape: Sequence[int]) -> LaunchConfig:
+def covering(draw: st.DrawFn, instance: Instance, shape: Sequence[int], values: Values) -> LaunchConfig:
     """A launch with a thread for each element of a shape. A witness of lower rank owns the trailing axes."""
     survey = instance.survey
     rank = max(survey.block_axes | survey.grid_axes, default=0) + 1
     owns_rows = any(reach.per_thread or survey.block for reach in survey.reaches)
     extent = dim3([math.prod(shape)] if rank == 1 and not owns_rows else shape[:rank][::-1])
-    return _draw(draw, instance, lambda block: [-(-n // t) for n, t in zip(extent, block, strict=True)], extent)
+    return _draw(draw, instance, values, lambda block: [-(-n // t) for n, t in zip(extent, block, strict=True)], extent)
 
 
 def suiting(draw: st.DrawFn, case: Case) -> LaunchConfig:
@@ -66,11 +74,14 @@ def suiting(draw: st.DrawFn, case: Case) -> LaunchConfig:
     most = max((a.size if len(survey.grid_axes) == 1 else max(a.shape) for a in arrays), default=1)
     outputs = [reach for reach in survey.reaches if reach.length.parameter in instance.program.written]
     reaches = outputs if outputs and not survey.guarded else survey.reaches
+    lengths = {
+        source: n - (source in instance.sizes.ends) for source, n in case.values.items() if source.kind == "shape"
+    }
 
     def blocks(block: Dim3) -> list[int]:
         needed = [
             [
-                math.ceil(case.values[reach.length] / (reach.elements * (threads if reach.per_thread else 1)))
+                math.ceil(lengths[reach.length] / (reach.elements * (threads if reach.per_thread else 1)))
                 for reach in reaches
                 if reach.axis == axis
             ]
@@ -79,13 +90,13 @@ def suiting(draw: st.DrawFn, case: Case) -> LaunchConfig:
         return [max(counts, default=-(-most // threads)) for counts, threads in zip(needed, block, strict=True)]
 
     own = {axis: case.values[source] for source, axis in survey.thread_lengths.items()}
-    lengths = [n for source, n in case.values.items() if source.kind == "shape"]
-    return _draw(draw, instance, blocks, blocks((1, 1, 1)), own, max(lengths, default=0))
+    return _draw(draw, instance, case.values, blocks, blocks((1, 1, 1)), own, max(lengths.values(), default=0))
 
 
 def _draw(
     draw: st.DrawFn,
     instance: Instance,
+    values: Values,
     blocks: Blocks,
     extent: Sequence[int],
     own: dict[int, int] | None = None,
@@ -94,9 +105,10 @@ def _draw(
     """`own` has the lengths that one block must span, and `longest` what dynamic shared memory may have to hold."""
     survey = instance.survey
     spans = {axis: extent[axis] for axis in survey.block_axes - survey.grid_axes if own is None} | (own or {})
-    block = survey.block or _draw_block(draw, instance, extent, spans)
+    declared = instance.requirements.grid(values)
+    block = survey.block or _draw_block(draw, instance, extent, spans, declared or MAX_GRID)
     grid = [1, 1, 1]
-    for axis in sorted(survey.grid_axes):
+    for axis in sorted(() if declared else survey.grid_axes):
         grid[axis] = blocks(block)[axis]
         if axis in survey.strided:
             grid[axis] = draw(_STRIDING_GRIDS) or max(grid[axis], 1)
@@ -107,7 +119,7 @@ def _draw(
         grid[0] = 0
     dynamic = sum(array.element.size for array in instance.program.kernel.arrays if array.dynamic)
     shared_bytes = min(dynamic * max(math.prod(block), longest), _MOST_SHARED_BYTES)
-    return LaunchConfig(whole_clusters(grid, instance.program.kernel.cluster), block, None, shared_bytes)
+    return LaunchConfig(declared or whole_clusters(grid, instance.program.kernel.cluster), block, None, shared_bytes)
 
 
 def _one_rate(instance: Instance, axis: int) -> bool:
@@ -115,11 +127,13 @@ def _one_rate(instance: Instance, axis: int) -> bool:
     return len({reach[2:] for reach in instance.survey.reaches if reach.axis == axis}) <= 1
 
 
-def _draw_block(draw: st.DrawFn, instance: Instance, extent: Sequence[int], spans: dict[int, int]) -> Dim3:
+def _draw_block(
+    draw: st.DrawFn, instance: Instance, extent: Sequence[int], spans: dict[int, int], grid: Sequence[int]
+) -> Dim3:
     survey = instance.survey
     fixed = {axis: max(-(-n // survey.warp) * survey.warp, 1) for axis, n in spans.items()} | survey.block_hint
     usual = _blocks(frozenset(survey.block_axes), survey.warp, tuple(fixed.items()))
-    fit = [b for b in usual if all(n <= t * most for n, t, most in zip(extent, b, MAX_GRID, strict=True))]
+    fit = [b for b in usual if all(n <= t * most for n, t, most in zip(extent, b, grid, strict=True))]
     if instance.program.cooperative and not survey.strided:
         fit = [b for b in fit if math.prod(extent) <= math.prod(b) * _MOST_COOPERATING] or [max(usual, key=math.prod)]
     if instance.requirements.has_remainder and not survey.guarded:

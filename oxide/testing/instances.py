@@ -34,6 +34,7 @@ _MOST_INSTANCES = 6
 """Each costs a compile or several."""
 _MOST_TRIED = 100
 _TYPES = (Scalar.F32, Scalar.I32, Scalar.F64, Scalar.U32, Scalar.I64, Scalar.C64, Scalar.C128, Scalar.BOOL)
+_INDICES = (Scalar.I32, Scalar.I64, Scalar.U32)
 _HALVES = (Scalar.F16, Scalar.BF16) if importlib.util.find_spec("ml_dtypes") else (Scalar.F16,)
 _CONSTANTS: dict[object, Sequence[object]] = {
     Scalar.PY_BOOL: (False, True),
@@ -121,6 +122,9 @@ class Instances:
                 }
             if parameter.name not in present and parameter.name not in settled:
                 choices[parameter.name] = [*self._values_for(parameter), *[None] * parameter.optional]
+        for variable in {one for p in self._parameters if p.claim for one in p.variables} & choices.keys():
+            kinds = dict.fromkeys([*choices[variable], *(k for k in _INDICES if value_rules.constrain(variable, k))])
+            choices[variable] = [k for k in kinds if isinstance(k, Scalar) and k.is_integer] or choices[variable]
         # Code need not compile for every type or integer that we might guess, but it must for both of two choices.
         guessed = any(isinstance(name, TypeVar) or len(options) > 3 for name, options in choices.items())
         found: list[Instance] = []

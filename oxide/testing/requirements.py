@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from oxide.compiler.analysis.grids import declared_grid, without_grid
 from oxide.compiler.analysis.ssa import UseDef
 from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
@@ -43,10 +44,14 @@ class Requirements:
         self._arrivals: dict[ir.Label, list[tuple[ir.Value, tuple[ir.Value, ...]]]] = defaultdict(list)
         self._required: list[tuple[ir.Value, Span]] = []
         self._span = kernel.span
-        self._flatten(kernel.preamble, ir.TRUE)
+        self._grid = declared_grid(kernel)
+        self._flatten(without_grid(kernel).preamble, ir.TRUE)
         self._code = UseDef(tuple(self._steps))
         self.conditions = [part for value, span in self._required for part in self._conjuncts(value, span)]
         self.sources = frozenset[ir.Source]().union(*(condition.sources for condition in self.conditions))
+        read = self._code.slice(self._grid, ir.operands).variables
+        self.grid_sources = frozenset(source for variable, source in self._inputs.items() if variable in read)
+        """What a declared grid is computed from."""
         self._constants = {x for step in self._steps for x in step.operands if isinstance(x, ir.Const)}
         self.constants = sorted({constant.value for constant in self._constants})
         self.has_remainder = any(step.op == "mod" for step in self._steps)
@@ -110,6 +115,11 @@ class Requirements:
         for step in self._steps:
             known[step.result] = evaluate.apply_to_arrays(step.op, step.result.type, [known[x] for x in step.operands])
         return known
+
+    def grid(self, values: Values) -> tuple[int, ...]:
+        """The declared one, or nothing."""
+        known = self._evaluate(values) if self._grid else {}
+        return tuple(int(size.value if isinstance(size, ir.Const) else known[size]) for size in self._grid)
 
     def broken(self, values: Values) -> Condition | None:
         if not self.conditions:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from fractions import Fraction
 from typing import Any
 
@@ -12,10 +12,11 @@ import numpy as np
 from hypothesis import strategies as st
 from numpy.typing import NDArray
 
+from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.nodes import Source
 from oxide.compiler.types import Scalar
 from oxide.testing.requirements import Condition, FreeVariable, Requirements, Values
-from oxide.testing.survey import Survey
+from oxide.testing.survey import Survey, Target
 
 _EDGES = (8, 16, 32, 64, 128, 256, 512, 1024)
 _LENGTHS = {0, 1, 2, 3, 4, 5, 6, 12, 24, 48, 100, 300, 1000, 2049} | {n + d for n in _EDGES for d in (-1, 0, 1)}
@@ -54,7 +55,8 @@ class Sizes:
                 related.join(min(condition.sources), source)
         self._related = related.groups
         scalars = [source for source, kind in self._types.items() if source.kind == "scalar" and kind.is_integer]
-        scalars = [s for s in scalars if s in survey.steering or set(related.groups[s]).intersection(lengths)]
+        steering = survey.steering | requirements.grid_sources
+        scalars = [s for s in scalars if s in steering or set(related.groups[s]).intersection(lengths)]
         self.sources = [*lengths, *scalars]
 
         self._shared = _Partition(self.sources)
@@ -65,7 +67,12 @@ class Sizes:
             self._tie([source for source in link if source in self.sources])
         self._scaled = self._find_scaled()
         self._fixed = {source: n for source, n in survey.fixed.items() if self._is_alone(source)}
-        open_axes = [s for s in lengths if s not in (*self._fixed, *survey.looked_up, *self._scaled)]
+        self.ends = {
+            Source("shape", at, 0) for at, claim in survey.claims.items() if claim == "offsets" and at is not None
+        }
+        """The length of each `Offsets`, which is one more than those that go with it."""
+        targets = [survey.sources.get(target.length) for some in survey.targets.values() for target in some]
+        open_axes = [s for s in lengths if s not in (*self._fixed, *survey.looked_up, *self._scaled, *targets)]
         for source in filter(self._is_alone, open_axes):
             alike = (s for s in open_axes if (self._rank(s), s.position) == (self._rank(source), source.position))
             self._tie([next((other for other in alike if other != source), source), source])
@@ -114,7 +121,10 @@ class Sizes:
         for group in limits:
             pinned = [source for source in group if source in given]
             free = tuple(source for source in group if source not in given)
-            length = values[pinned[0]] if pinned else self._choose(draw, group, values, *limits[group])
+            if pinned:
+                length = max(values[pinned[0]] - 1, 0) if pinned[0] in self.ends else values[pinned[0]]
+            else:
+                length = self._choose(draw, group, values, *limits[group])
             values.update(dict.fromkeys(free, length))
             if not pinned:
                 unknowns.append(FreeVariable(free, self._candidates(free)))
@@ -122,7 +132,61 @@ class Sizes:
         for source, (base, ratio) in self._scaled.items():
             if (given | self._requirements.sources).isdisjoint(self._shared.groups[source]):
                 values[source] = math.ceil(values[base] * ratio)
+        if broken is None:
+            self._fit_grid(values, given)
+            self._fit_claims(values, given)
         return broken
+
+    def _try(self, values: Values, sources: Iterable[Source], length: int) -> None:
+        """Change some lengths, if `requires` lets them."""
+        changed = dict.fromkeys(sources, length)
+        if self._requirements.broken(values | changed) is None:
+            values.update(changed)
+
+    def _resize(self, values: Values, source: Source | None, length: int, kept: Set[Source]) -> None:
+        """Change a length and those that share its value, unless any must be kept."""
+        if source in self._shared.groups and kept.isdisjoint(group := self._shared.groups[source]):
+            self._try(values, group, length)
+
+    def _fit_grid(self, values: Values, given: Set[Source]) -> None:
+        """An array that a declared grid runs along, with no test, is as long as the grid reaches."""
+        survey, kept = self._survey, given | self._requirements.grid_sources
+        if survey.block and not survey.guarded and (grid := self._requirements.grid(values)):
+            for length, axis, elements, per_thread in survey.reaches:
+                reached = max(grid[axis], 0) * elements * (survey.block[axis] if per_thread else 1)
+                self._resize(values, length, math.ceil(reached), kept)
+
+    def _fit_claims(self, values: Values, given: Set[Source]) -> None:
+        """Make room for a `Distinct` that cannot be negative, and give each `Offsets` its last element."""
+        survey, kept = self._survey, given | self._requirements.grid_sources
+        for position, claim in survey.claims.items():
+            assert position is not None
+            own = Source("shape", position, 0)
+            for target in survey.targets[position] if own not in given else ():
+                source = survey.sources.get(target.length)
+                needed = math.ceil(values[own] * self._scale(target, values))
+                if claim == "offsets" and not needed:
+                    self._resize(values, source, 0, kept | survey.looked_up)
+                elif claim == "distinct" and not survey.absent(position) and source and values[source] < needed:
+                    self._resize(values, source, needed, kept | {own})
+            room = self.room(position, values)
+            if claim == "distinct" and not survey.absent(position) and room is not None and room < values[own]:
+                self._resize(values, own, room, kept)
+        for source in self.ends - given - self._fixed.keys():
+            self._try(values, [source], values[source] + 1)
+
+    def _scale(self, target: Target, values: Values) -> Fraction:
+        return target.scale * (int(values.get(target.factor, 1)) if target.factor else 1)
+
+    def room(self, position: int, values: Values) -> int | None:
+        """How many places the axes have that a `Distinct` or an `Offsets` leads into, if there are any such."""
+        rooms = []
+        for target in self._survey.targets[position]:
+            bound = target.length
+            length = int(bound.value) if isinstance(bound, ir.Const) else values.get(self._survey.sources[bound])
+            if length is not None and (scale := self._scale(target, values)) > 0:
+                rooms.append(int(length / scale))
+        return min(rooms, default=None)
 
     def _limits(self, draw: st.DrawFn) -> dict[tuple[Source, ...], tuple[int, int]]:
         """Each group's least and greatest length. Of more than three axes only one is long, so that any can be."""

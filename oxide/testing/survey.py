@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import functools
 from collections import defaultdict
+from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple
 
+from oxide.compiler.analysis.grids import constant_grid
 from oxide.compiler.analysis.linear import Linear, LinearForms
 from oxide.compiler.analysis.ssa import UseDef
 from oxide.compiler.ir import nodes as ir
@@ -40,6 +42,16 @@ class Lookup(NamedTuple):
     """The kernel tests them against an upper bound, so it is meant to cope with any that are out of range."""
     sentinels: frozenset[int | ir.Source]
     """The constants and scalars that it tests them for, which need not be in range. A test for negatives gives -1."""
+
+
+class Target(NamedTuple):
+    """An axis that the elements of a `Distinct` or an `Offsets` lead into."""
+
+    length: ir.Value
+    scale: Fraction
+    """How far along it each unit of an element goes."""
+    factor: ir.Source | None = None
+    """A length or scalar that multiplies the scale."""
 
 
 class _RoughForms(LinearForms):
@@ -89,6 +101,9 @@ class Survey:
         self.looked_up: set[ir.Source] = set()
         """Lengths of the axes that data indexes."""
         self.lookups: dict[int, Lookup] = {}
+        self.claims = {array.parameter: array.claim for array in kernel.arrays if array.claim}
+        self.targets: dict[int | None, set[Target]] = defaultdict(set)
+        """By the position of each of those."""
         self.steering: set[object] = set()
         """The scalars, and the positions of the arrays, that indices and the bounds of loops depend on."""
         self.counts: set[object] = set()
@@ -102,6 +117,9 @@ class Survey:
         self._groups: dict[object, list[ir.Source]] = defaultdict(list)
         self._indexing_axes: set[int] = set()
         self._bounded: set[int] = set()
+        self._signed: set[int] = set()
+        self._in_bounds: set[int] = set()
+        self._initial: dict[ir.Var, ir.Value] = {}
         self._sentinels: dict[int, set[int | ir.Source]] = defaultdict(set)
         self._unprotected: set[object] = set()
         for node in statements:
@@ -110,6 +128,7 @@ class Survey:
         for node in statements:
             for place in ir.places(node):
                 self._read_access(node, place)
+                self._read_targets(place)
         # Collectives read every axis to number the threads, which does not mean that the kernel expects them all.
         self.block_axes &= {0, *self.grid_axes, *self._indexing_axes}
         self.links = [list(dict.fromkeys(group)) for group in self._groups.values()]
@@ -141,6 +160,7 @@ class Survey:
         if not isinstance(node, ir.Loop):
             return
         starts = list(zip(node.label.parameters, node.initial, strict=True))
+        self._initial.update(starts)
         if counter := node.counter:
             starts.append((counter.variable, counter.start))
             self._note_axes(self._form(counter.start))
@@ -186,8 +206,11 @@ class Survey:
         if (position := self._loaded_from(index)) is None:
             return False
         source = self.sources.get(self._uncast(bound))
+        if op == "inbounds":
+            self._in_bounds.add(position)
         if op not in ("eq", "ne"):
             if op != "inbounds" and isinstance(bound, ir.Const) and bound.value <= 1:
+                self._signed.add(position)
                 self._sentinels[position].add(-1)
             else:
                 self._bounded.add(position)
@@ -236,6 +259,36 @@ class Survey:
             for atom in _moving(form):
                 self.reaches.append(Coverage(source, atom.axis, Fraction(abs(form.terms[atom])), atom.op == "origin"))
 
+    def _read_targets(self, place: ir.Place) -> None:
+        if not self.claims or place.array.claim:
+            return
+        for index, length in zip(place.indices, place.array.shape, strict=True):
+            for position, scale, factor in self._claimed_in(index):
+                self.targets[position].add(Target(length, scale, factor))
+
+    def _claimed_in(self, index: ir.Value) -> Iterator[tuple[int, Fraction, ir.Source | None]]:
+        """The claimed elements that an index is a sum of multiples of. A counter stands for where it starts."""
+        for atom, scale in self._form(index).terms.items():
+            if not isinstance(atom, ir.Var) or scale <= 0:
+                continue
+            pair = self._code.operands("mul", atom)
+            clamped = self._code.operands("max", atom) or self._code.operands("select", atom)[1:]
+            inner: list[tuple[ir.Value, ir.Source | None]] = [(option, None) for option in clamped]
+            inner += [(a, by) for a, b in (pair, pair[::-1]) if (by := _lone(self._form(b)))] if pair else []
+            inner += [(self._code.counters[atom].start, None)] if atom in self._code.counters else []
+            inner += [(self._initial[atom], None)] if atom in self._initial else []
+            if (position := self._loaded_from(atom)) is not None and position in self.claims:
+                yield position, Fraction(scale), None
+            for value, factor in inner:
+                yield from ((at, scale * more, factor or by) for at, more, by in self._claimed_in(value))
+
+    def absent(self, position: int) -> tuple[int, ...]:
+        """The negative numbers that a `Distinct` may hold: any, unless one would be used as an index untested."""
+        tested = self._sentinels[position] | (self.lookups[position].sentinels if position in self.lookups else set())
+        if position in self._signed or not self.targets[position]:
+            return -1, -1, -1, -2, -128
+        return tuple(n for n in tested if isinstance(n, int) and n < 0) or (-1,) * (position in self._in_bounds)
+
     def _note_axes(self, form: Linear) -> None:
         self._indexing_axes |= {atom.axis for atom in _axes(form, "thread_idx")}
 
@@ -263,6 +316,8 @@ class Survey:
             extent = _constant(node.operands[1]) + (node.op == "and")
             return extent if 0 < extent <= 1 << 16 else None
         highest = {_Axis("thread_idx", axis): threads - 1 for axis, threads in enumerate(self.block or ())}
+        for axis, blocks in enumerate(constant_grid(self.kernel) if not self.guarded else ()):
+            highest |= {_Axis("block_idx", axis): blocks - 1} if blocks else {}
         greatest += sum(max(terms.get(atom, 0), 0) * most for atom, most in highest.items())
         return int(greatest) + 1 if terms.keys() <= highest.keys() and 0 <= greatest < 1 << 16 else None
 

@@ -20,7 +20,10 @@ from tests.advice.host import samples
 
 FOLDER = Path(__file__).with_name("host")
 ON_THE_CPU = cases.read(
-    *(FOLDER / f"{name}.txt" for name in ("buffers", "groups", "launches", "library", "rings", "tensor_maps"))
+    *(
+        FOLDER / f"{name}.txt"
+        for name in ("buffers", "groups", "indices", "launches", "library", "rings", "tensor_maps")
+    )
 )
 WITH_TORCH, ON_THE_STANDIN = cases.read(FOLDER / "torch.txt"), cases.read(FOLDER / "standin.txt")
 

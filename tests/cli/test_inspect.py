@@ -37,6 +37,11 @@ def staged(x: Slice[T], bias: Slice[T] | None, f: Callable[[T], T], size: ox.Con
     if i < n:
         out[i] = f(tile[63 - ox.thread.idx.x]) if bias is None else bias[i]
 
+@ox.kernel(block=32, grid=lambda n: (n + 63) // 64)
+def declared(n: int, starts: ox.Offsets[i32], out: DisjointSlice[f32]) -> None:
+    for i in ox.thread.grid_stride(out):
+        out[i] = starts[i]
+
 @ox.kernel(block=1024)
 def hungry(x: Slice[f32], out: DisjointSlice2D[f32]) -> None:
     i, sums = ox.thread.index_1d(), ox.LocalArray(f32, 200)
@@ -79,6 +84,14 @@ def inspect(tmp_path, capsys, monkeypatch):
     return run
 
 
+def test_a_declared_grid_is_the_default_and_the_only_one(inspect):
+    assert "grid (2, 1, 1), block (32, 1, 1)" in inspect("declared", "out=1000", "n=100")
+    assert "offsets" in inspect("declared", "--ir")
+    assert "declared with grid=(2, 1, 1)" in inspect("declared", "out=1000", "n=100", "--grid", "3", status=2)
+    assert "give n=VALUE" in inspect("declared", "out=1000", status=2)
+    assert "nothing would run" in inspect("declared", "out=1000", "n=0", status=2)
+
+
 def test_each_check_has_its_line_and_reason(inspect):
     anywhere = inspect("gather")
     assert re.search(r"registers +[1-9]\d* per thread", anywhere) and re.search(r"f64 +none", anywhere)
@@ -115,7 +128,7 @@ def test_listings(inspect):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["absent"], "it has gather, staged, hungry, crowded, slope"),
+        (["absent"], "it has gather, staged, declared, hungry, crowded, slope"),
         (["staged"], "T=f32"),
         (["staged", "T=c64"], "does not admit"),
         (["staged", *STAGED[:3]], "size=16"),

@@ -74,6 +74,27 @@ def grouped(rows: Rows[f32], pair: tuple[Slice[f32], DisjointSlice[f32]]) -> Non
 grouped[1, 8](Rows(a, (1.0, 2.0)), (a, a))
 grouped[1, 8](Rows(a, (1.0, 2.0)), (np.zeros(8), a))
 grouped[1, 8](Rows(a, (1.0, 2.0)), (a, whole))  # E: call-overload
+
+@ox.device
+def place(slots: ox.Distinct[i32], i: int) -> i32:
+    return slots[i]
+
+@ox.kernel(block=8, grid=lambda n: n // 8)
+def declared(n: int, slots: ox.Distinct[i32], starts: ox.Offsets[i32], x: Slice[i32]) -> None:
+    place(slots[1:], starts[0] + len(starts))
+    place(x, 0)  # E: arg-type
+    place(starts, 0)  # E: arg-type
+    slots[0] = 1  # E: index
+
+with ox.Distinct([1, 0]) as slots:
+    declared(8, slots, ox.Offsets.from_counts(slots.to_host()), slots)
+declared(8, whole, whole, whole)
+declared.using(ox.Stream(), shared_bytes=4)(8, np.arange(2), whole, whole)
+declared.lazy(8, whole, whole, whole).sync()
+declared.compile(8, whole, whole, whole).ptx
+declared(8, whole, whole)  # E: call-overload
+declared(8, a, whole, whole)  # E: call-overload
+declared.using()(0.5, whole, whole, whole)  # E: call-overload
 kernel(a, a, a, a, 1)  # E: arg-type
 """
 WRONG_LINES = {line for line, _ in checker.marked(MISTAKES)}

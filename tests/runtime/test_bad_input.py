@@ -84,6 +84,9 @@ def shift(x: ox.DisjointSlice[f32], by: f32 = 0, unused: ox.Const[int] = 0) -> N
         x[i] += by
 
 
+declared = ox.kernel(block=4, grid=lambda x: len(x) // 4)(shift.__wrapped__)
+
+
 @ox.stencil
 def clear(pos: ox.GridPos, out: ox.DisjointSlice2D[f32]) -> None:
     out[pos] = 0
@@ -106,9 +109,12 @@ class World:
         self.stack = stack
         self.x = x = DeviceBuffer.from_host(np.arange(4, dtype=f32))
         self.state = counter()
-        tuned = experimental.autotune(shift, unused=[0])
+        tuned = experimental.autotune(declared, unused=[0])
         self.receivers = {
             "DeviceBuffer": lambda: x,
+            "Distinct": lambda: ox.Distinct([1, 0]),
+            "Offsets": lambda: ox.Offsets([0, 1]),
+            "DeclaredKernel": lambda: declared,
             "PinnedBuffer": lambda: ox.PinnedBuffer(4, f32),
             "Device": ox.Device,
             "Stream": ox.Stream,
@@ -138,6 +144,7 @@ class World:
             **{"histogram range": (0, 4), "sum dtype": None, "cumsum dtype": None, "LaunchConfig n": 4},
             **{"Profile source": "__global__ void k(float* x, int n) {}", "Profile config": ox.LaunchConfig(1, 1)},
             "Profile args": (x, 1),
+            **dict.fromkeys(("Distinct array", "Offsets array", "counts"), np.arange(2)),
             **{f"Gpu {name}": value for name, value in profiler.GPUS["T4"]._asdict().items()},
         }
 
@@ -157,8 +164,12 @@ def public():
                 yield name, None, thing
             for method, member in inspect.getmembers(thing) if inspect.isclass(thing) else ():
                 is_public = not method.startswith("_") or method in SPECIAL
+                if thing is not DeviceBuffer and member is getattr(DeviceBuffer, method, None):
+                    continue
                 if is_public and inspect.isfunction(member) and member.__module__.startswith(HOST):
                     yield f"{name}.{method}", name, member
+    yield "DeclaredKernel.using", "DeclaredKernel", type(declared).using
+    yield "DeclaredKernel.__call__", "DeclaredKernel", type(declared).__call__
 
 
 def parameters_of(name, function):

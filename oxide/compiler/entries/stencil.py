@@ -22,10 +22,10 @@ import math
 from collections.abc import Sequence
 
 from oxide.compiler.analysis.ranges import in_any_launch
+from oxide.compiler.entries.gate import GateEntry
 from oxide.compiler.frontend import arrays, calls, signatures
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.definitions import Definition
-from oxide.compiler.frontend.entry import Entry
 from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.primitives.core import witness
 from oxide.compiler.frontend.primitives.neighbours import OFFSET_FAULT, StencilSite, inside, require_domain
@@ -46,7 +46,7 @@ _PLAINLY_BOUNDED = 2**15 - 1
 """A bound on an offset that is below this comes from the code, not from the range of a type."""
 
 
-class StencilEntry(Entry):
+class StencilEntry(GateEntry):
     """The kernel's declared block must be the tiling's."""
 
     hidden = 1

@@ -18,9 +18,9 @@ from oxide.compiler.pipeline import Program
 from oxide.errors import LaunchError
 from oxide.patterns.ring.actors import RingActor
 from oxide.patterns.ring.nodes import Node
-from oxide.runtime import transfers
-from oxide.runtime.arguments import Arguments
-from oxide.runtime.callers import Refusal, refusals_as
+from oxide.runtime import binding, claims, transfers
+from oxide.runtime.arguments import Arguments, ArrayOperand
+from oxide.runtime.callers import Refusal, misuse, refusals_as
 from oxide.runtime.compiled import CodeOrigin, CompiledKernel, load, target
 from oxide.runtime.forms import form_of
 from oxide.runtime.geometry import LaunchConfig
@@ -67,15 +67,30 @@ class Starter:
         with refusals_as(LaunchError, self._name):
             return self._start(*self._prepare(args, kwargs), paused)
 
+    def _checked(self, queue: Queue, position: int, operand: ArrayOperand) -> BufferView:
+        """An actor has no gate, so a plain array for a `Distinct` or an `Offsets` is checked before it starts."""
+        parameter, region = self._kernel._parameters()[position], operand.region
+        assert parameter.claim
+        if region is None:
+            region = BufferView._allocate(queue, operand.form.item, operand.form.shape)
+            transfers.upload(queue, region, cast(transfers.HostArray, operand.host))
+        copy, problem = claims.checked_copy(queue, parameter.claim, region)
+        if operand.loan is not None:
+            operand.loan.give_back(queue, False)
+        if problem:
+            raise misuse(f"{binding.declared(parameter)}, but {problem}", binding.CLAIM_FIXES[parameter.claim])
+        return copy
+
     def _start(
         self, queue: Queue, arguments: Arguments, program: Program, variant: Variant, paused: bool
     ) -> RingActor[Any, Any]:
         refuse_in_capture("start()", queue.context)
         queue.context.refuse_to_plan("an actor")
+        checked = {at: self._checked(queue, at, one) for at, one in arguments.operands.items() if one.unchecked}
         function = load(CodeOrigin(self._name, variant), self._config.block, queue.context)
         node = Node(queue.context, self._name, cast(RingEntry, program.entry).interface, variant)
         regions = {
-            position: _region(node, queue, arguments, position, position in program.written)
+            position: checked.get(position) or _region(node, queue, arguments, position, position in program.written)
             for position in arguments.operands
         }
         launch = function.bind((1, 1, 1), self._config.block, 0, node.residence.queue.handle)
