@@ -71,6 +71,9 @@ class CudaKernel:
             raise LaunchError(refusal.explain(self.entry)) from None
         with device:
             copies = {id(given): DeviceBuffer.from_host(given) for given in arguments if isinstance(given, np.ndarray)}
+        # Nothing says that this kernel only reads a `Distinct` or an `Offsets`, so like any borrower it gets a copy.
+        sealed = (given for given in arguments if isinstance(given, DeviceBuffer) and given._allocation.sealed)
+        copies |= {id(given): given.copy() for given in sealed}
         values = [
             self._bits(position, copies.get(id(given), given), parameter, device)
             for position, (given, parameter) in enumerate(zip(arguments, self._parameters, strict=True), 1)

@@ -81,7 +81,7 @@ class _Sealed(DeviceBuffer[Any]):
         return type(self), (self.to_host(),)
 
     def __copy__(self) -> Self:
-        return self._seal(self.copy())
+        return type(self)(self)
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()

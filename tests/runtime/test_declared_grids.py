@@ -77,6 +77,23 @@ def test_no_other_grid_is_admitted():
         assert __file__ in str(caught.value)
 
 
+def test_a_function_with_branches_or_no_value():
+    def blocks(out, each):
+        if each > len(out):
+            return 1
+        return len(out) // each
+
+    @ox.kernel(block=1, grid=blocks)
+    def mark(out: DisjointSlice[i32], each: int) -> None:
+        out[thread.index_1d()] = 1
+
+    for each, marked in ((9, 1), (2, 2)):
+        mark(out := np.zeros(4, i32), each)
+        assert out.sum() == marked
+    with pytest.raises(ox.LaunchError, match=r"`len\(out\) // each` in its `grid` can be computed"):
+        mark(out, 0)
+
+
 def test_a_stream_and_shared_memory(device):
     @ox.kernel(block=1, grid=lambda out: len(out))
     def room(out: DisjointSlice[i32]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import pickle
+import re
 import sys
 from typing import NamedTuple, TypeVar
 
@@ -10,7 +11,9 @@ import numpy as np
 import pytest
 
 import oxide as ox
-from oxide import DeviceBuffer, DisjointSlice, f32, i32, i64, library, thread
+from benchmarks import sass
+from oxide import DeviceBuffer, DisjointSlice, Slice, f32, i32, i64, library, thread
+from oxide.cli import inspect_tools
 from oxide.errors import ArgumentError, ValueFault
 from oxide.experimental import autotune
 from tests.standin import run_script
@@ -141,6 +144,13 @@ def test_an_export_is_a_copy():
             with pytest.raises(BufferError, match="only a copy"):
                 view.__dlpack__(copy=False)
         assert slots.to_host().tolist() == [1, 2, 3]
+
+
+def test_a_handwritten_kernel_gets_a_copy():
+    with ox.profile() as found:
+        slots = ox.Distinct([1, 2])
+        found.run_cuda("__global__ void k(long long* x) { x[0] = x[1]; }", ox.LaunchConfig(1, 1), slots)
+        assert slots.to_host().tolist() == [1, 2] and found.total.global_stores == 1
 
 
 def test_the_array_interface_lends_a_copy(standin):
@@ -401,6 +411,33 @@ def test_only_a_plain_array_gets_a_gate():
     slots, out = buffer(1, 2), buffer(0, 0)
     gated, plain = (read_distinct[1, 32].compile(one, out).cuda_source for one in (slots, ox.Distinct(slots)))
     assert "_gate" in gated and "_gate" not in plain
+
+
+@pytest.mark.skipif(sass.disassembler() is None, reason="nvdisasm is not installed")
+def test_a_scatter_has_the_machine_code_of_the_unsafe_one(monkeypatch):
+    # The proof changes no code, and has tests of its own.
+    monkeypatch.setattr("oxide.compiler.pipeline.Program._race_in", lambda *_: None)
+
+    @ox.kernel(block=32)
+    def proved(rows: ox.Slice2D[ox.f16], slots: ox.Distinct[i64], cache: ox.MutSlice2D[ox.f16]) -> None:
+        slot = slots[ox.block.idx.x]
+        if slot >= 0:
+            for k in range(8):
+                cache[slot, 8 * thread.idx.x + k] = rows[ox.block.idx.x, 8 * thread.idx.x + k]
+
+    @ox.kernel(block=32)
+    def trusted(rows: ox.Slice2D[ox.f16], slots: Slice[i64], cache: ox.MutSlice2D[ox.f16]) -> None:
+        slot = slots[ox.block.idx.x]
+        if slot >= 0:
+            for k in range(8):
+                with ox.unsafe("the slots are distinct"):
+                    cache[slot, 8 * thread.idx.x + k] = rows[ox.block.idx.x, 8 * thread.idx.x + k]
+
+    rows, cache = (DeviceBuffer.zeroed((n, 256), ox.f16) for n in (4, 8))
+    cubins = (k[4, 32].compile(rows, ox.Distinct([5, -1, 2, -1]), cache).cubin for k in (proved, trusted))
+    one, other = (re.findall(r"/\*[0-9a-f]{4}\*/\s+(.*?);", inspect_tools.sass(cubin)) for cubin in cubins)
+    assert [line.replace("proved", "trusted") for line in one] == other
+    assert any("STG.E.128" in line for line in one)
 
 
 def test_nothing_of_it_is_loaded_until_it_is_used():

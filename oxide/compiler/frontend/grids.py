@@ -6,13 +6,18 @@ one whose grid differs. So `grid_dim` is the declared value whenever the kernel 
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from oxide.compiler.frontend import objects
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.definitions import Definition, Unresolved
+from oxide.compiler.frontend.host_code import for_host
 from oxide.compiler.frontend.live import LiveDefinition
 from oxide.compiler.frontend.values import Number, Tuple, Value, describe
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.ir.rewrite import rewritten
 from oxide.compiler.types import Scalar
+from oxide.errors import CompileError
 
 
 class GridBuilder(Builder):
@@ -39,6 +44,21 @@ def formula_of(b: Builder, option: object) -> Definition:
 def constant(b: Builder, sizes: tuple[object, ...]) -> Value:
     """To mypy, a size may be a constant whose value is unknown."""
     return Tuple(tuple(objects.from_python(b, size, f"grid.dim.{'xyz'[axis]}") for axis, size in enumerate(sizes)))
+
+
+def on_the_host(b: Builder, code: ir.Body) -> ir.Body:
+    """The code that computes a grid, as `for_host` gives that of `requires`."""
+
+    def explained(node: ir.Statement) -> list[ir.Statement]:
+        if isinstance(node, ir.Require):
+            return [replace(node, claim=f"that `{node.span.snippet()}` in its `grid` can be computed")]
+        return [node]
+
+    try:
+        return rewritten(for_host(b, code), explained)
+    except CompileError as error:
+        message = "`grid` is computed on the host, so it can use only shapes, scalars and plain arithmetic"
+        raise CompileError(error.diagnostic._replace(message=message, fix="pass what it needs as a number")) from None
 
 
 def require(b: GridBuilder, grid: Value) -> None:

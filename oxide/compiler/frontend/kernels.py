@@ -49,7 +49,7 @@ from oxide.compiler.types import (
     WitnessType,
     leaves,
 )
-from oxide.errors import CompileError, Diagnostic, Span
+from oxide.errors import Diagnostic, Span
 from oxide.lang import structs
 
 
@@ -241,37 +241,41 @@ def _option_frame(kernel: Frame, option: str, function: Definition) -> Frame:
     return frame
 
 
+def _result_of(frame: Frame, function: Definition) -> ast.expr | None:
+    """If an option's function is only assignments and a `return`, run those and give what it returns."""
+    *setup, last = syntax.body_of(function.node)
+    frame.locals = frozenset(frame.variables) | syntax.assigned_names([*setup, last])
+    if isinstance(last, ast.Return) and last.value and all(isinstance(s, ast.Assign | ast.Expr) for s in setup):
+        frame.execute(setup)
+        return last.value
+    return None
+
+
 def _declared_grid(kernel: Frame, b: grids.GridBuilder, option: object) -> ir.Body:
+    """Translate `grid`, and require the launch to have it."""
     if isinstance(option, tuple):
         with b.into([]) as code:
             grids.require(b, grids.constant(b, option))
         return freeze(code)
     frame = _option_frame(kernel, "grid", formula := grids.formula_of(b, option))
     fma, b.fma = b.fma, False
-    with b.at(frame.span(formula.node)):
+    with b.at(frame.span(syntax.body_of(formula.node)[-1])):
         with b.into([]) as computing:
-            grid = kernel.call(Static(frame.closure), **frame.variables)
+            node = _result_of(frame, formula)
+            grid = frame.evaluate(node) if node else kernel.call(Static(frame.closure), **frame.variables)
         with b.into([]) as requiring:
             grids.require(b, grid)
     b.fma = fma
-    try:
-        return for_host(b, freeze(computing)) + freeze(requiring)
-    except CompileError as error:
-        message = "`grid` is computed on the host, so it can use only shapes, scalars and plain arithmetic"
-        fix = "pass what it needs as a number"
-        raise CompileError(error.diagnostic._replace(message=message, fix=fix)) from None
+    return grids.on_the_host(b, freeze(computing)) + freeze(requiring)
 
 
 def _preamble(kernel: Frame, requires: Definition) -> ir.Body:
     """Translate `requires`, with one `Require` for each operand of its outermost `and`."""
     b, frame = kernel.builder, _option_frame(kernel, "requires", requires)
-    *setup, last = syntax.body_of(requires.node)
-    frame.locals = frozenset(frame.variables) | syntax.assigned_names([*setup, last])
     fma, b.fma = b.fma, False
-    with b.at(frame.span(last)), b.into([]) as code:
-        if isinstance(last, ast.Return) and last.value and all(isinstance(s, ast.Assign | ast.Expr) for s in setup):
-            frame.execute(setup)
-            _require(frame, last.value)
+    with b.at(frame.span(syntax.body_of(requires.node)[-1])), b.into([]) as code:
+        if node := _result_of(frame, requires):
+            _require(frame, node)
         else:
             result = kernel.call(Static(frame.closure), **frame.variables)
             b.emit(ir.Require(comparison.truth(b, result), (), b.span))
