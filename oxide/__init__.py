@@ -10,6 +10,7 @@ from oxide.errors import (
     KernelFault,
     LaunchError,
     OxideError,
+    ProofWarning,
     SanitizerError,
     UseAfterFreeError,
 )
@@ -130,6 +131,7 @@ __all__ = [
     "Operation",
     "OxideError",
     "PinnedBuffer",
+    "ProofWarning",
     "RingActor",
     "RingContext",
     "RingKernel",

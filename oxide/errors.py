@@ -115,6 +115,10 @@ class CompileError(OxideError):
         return self.diagnostic.render()
 
 
+class ProofWarning(UserWarning):
+    """A kernel is proved free of races for the launch at hand, but not for every launch that it admits."""
+
+
 class LaunchError(OxideError):
     """A launch was refused before anything ran."""
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING
@@ -30,12 +31,13 @@ from oxide.compiler.optimize.simplify import simplify
 from oxide.compiler.optimize.vectorize import vectorize
 from oxide.compiler.prover.relevance import contested
 from oxide.compiler.types import ArgumentType, Dim3, Struct
-from oxide.errors import CompileError, Diagnostic, Span
+from oxide.errors import CompileError, Diagnostic, ProofWarning, Span
 from oxide.lang import marks
 from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.compiler.lower.tiles.sources import TileTarget, WindowSources
+    from oxide.compiler.prover.verdicts import Reliance
 
 MAX_VARIANTS = 16
 """With checks, and as many without. Past it, a launch makes do with the best that is already compiled."""
@@ -58,6 +60,7 @@ class Accepted(NamedTuple):
     """What the race proof is about."""
     entry: Entry
     guards: tuple[Guard, ...]
+    planners_for: Callable[[Program, Reliance | None], Planners]
     for_launch: Callable[[Program, _Request], Variant]
     unevaluated: frozenset[Span]
 
@@ -150,14 +153,35 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
     if running is not kernel:
         # Whatever the entry has added must leave the threads agreed on which barriers to reach.
         errors = rules.divergence(audit(running))
-    if _has(running, ir.Reduce, ir.Scan, ir.Collective):
-        from oxide.compiler.lower.collectives import lower_collectives
 
-        # The subject keeps reductions and scans whole for the proof. Their scratch memory counts towards the limits.
-        if (lowered := lower_collectives(running)) is not running:
-            running = audit(simplify(audit(lowered)))
+    def lower_for(whole: ir.Function) -> ir.Function:
+        if _has(whole, ir.Reduce, ir.Scan, ir.Collective):
+            from oxide.compiler.lower.collectives import lower_collectives
+
+            if (lowered := lower_collectives(whole)) is not whole:
+                return audit(simplify(audit(lowered)))
+        return whole
+
+    # The subject keeps reductions and scans whole for the proof. Their scratch memory counts towards the limits.
+    arranged, running = running, lower_for(running)
     if errors := entry.resource_errors(running) or rules.shared_memory(running) + errors:
         return None, errors
+
+    def planners_for(program: Program, reliance: Reliance | None) -> Planners:
+        planned = running
+        if reliance and (reliance.counters or reliance.sums):
+            from oxide.compiler.lower.limits import check_limits
+
+            # Only the proof knows which counters and sums must not wrap.
+            planned = lower_for(audit(simplify(audit(check_limits(arranged, program._subject, reliance)))))
+            if too_large := rules.shared_memory(planned):
+                raise CompileError(too_large[0])
+        if _has(planned, ir.Loop):
+            from oxide.compiler.optimize.strip_mining import strip_mine
+
+            # Ahead of the plans, whose ranges and escapes must be those of the loops that run.
+            planned = audit(strip_mine(planned))
+        return Planners(planned)
 
     @rules.deep_stack()
     def for_launch(program: Program, request: _Request) -> Variant:
@@ -166,11 +190,12 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
         if launch:
             program._admission.check(launch)
         # The proof assumes what admission checks and that barriers converge. No code is made that may race.
-        if not cautious and (refusal := program._divergence(block) or program._race_in(launch)):
+        if not cautious and (refusal := program._divergence(block)):
             raise CompileError(refusal)
+        reliance = None if cautious else program._prove(launch)
         # Ranges decide which checks stay. If any does, the planner adds the escapes from loops, and plans again.
         target, plan_with = program._assumptions(request)
-        planner, plan = program._planners.choose(plan_with, block)
+        planner, plan = program._planners(reliance).choose(plan_with, block)
         variants = program._variants.setdefault((planner, sanitize, target), {})
         if (key := _within_limit(plan, planner, variants)) in variants:
             return variants[key]
@@ -181,7 +206,7 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
 
             # Once the proved checks are gone, so that only those which can fail cost anything.
             kernel, plan = check_runs_once(kernel, plan)
-            kernel = audit(contain(audit(kernel), block, entry.masks))
+            kernel = audit(contain(audit(kernel), block, entry.masks, reliance))
         narrow: tuple[NarrowAccess, ...] = ()
         if not sanitize:
             # After the passes that reason about each access. The sanitizer must see each where the user wrote it.
@@ -205,7 +230,7 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
         variant = generate(audit(kernel), plan, fast_math=declaration.options.fast_math, sanitize=sanitize)
         return variants.setdefault(key, variant._replace(tensor_maps=maps, sites=variant.sites + sites, narrow=narrow))
 
-    return Accepted(running, audit(subject), entry, guards, for_launch, declaration.unevaluated), ()
+    return Accepted(running, audit(subject), entry, guards, planners_for, for_launch, declaration.unevaluated), ()
 
 
 @rules.deep_stack()
@@ -243,6 +268,7 @@ class KernelSource:
         self.lengths = lengths
         self.entry = entry or Entry()
         self.options = options
+        self._has_warned = False
         for definition in (function, options.requires):
             if isinstance(definition, FunctionType):
                 marks.origin_of(definition)
@@ -278,15 +304,30 @@ class KernelSource:
             # that they would take past a limit stops only at its breakpoints.
             stepped, _ = _lower_with_stops(declaration._replace(unevaluated=accepted.unevaluated), arguments)
             accepted = stepped._replace(subject=accepted.subject) if stepped else accepted
-        return Program(accepted)
+        return Program(accepted, self._warn)
+
+    def _warn(self, reason: Diagnostic) -> None:
+        if self._has_warned:
+            return
+        message = (
+            f"`{self.function.__name__}` is proved free of races only for this launch. Other sizes will each be proved "
+            f"again, which takes time, and may be refused. The proof for every launch failed:\n{reason.render()}"
+        )
+        code = self.function.__code__
+        warnings.warn_explicit(
+            ProofWarning(message), None, code.co_filename, code.co_firstlineno, self.function.__module__
+        )
+        self._has_warned = True
 
 
 class Program:
     """One specialisation that has passed the rules, from which each launch picks a variant."""
 
     @rules.deep_stack()
-    def __init__(self, accepted: Accepted) -> None:
-        kernel, self._subject, self.entry, self.guards, self._for_launch, _ = accepted
+    def __init__(self, accepted: Accepted, warn: Callable[[Diagnostic], None] = lambda _: None) -> None:
+        """`warn` is told why there is no proof for every launch, each time that one launch is proved by itself."""
+        self._warn = warn
+        kernel, self._subject, self.entry, self.guards, self._planners_for, self._for_launch, _ = accepted
         self.kernel = kernel
         statements = list(ir.walk(kernel.body))
         self.written = frozenset(array.parameter for array in written(statements) if array.parameter is not None)
@@ -294,13 +335,7 @@ class Program:
         self.cooperative = any(isinstance(node, ir.Collective) and node.group == "grid" for node in statements)
         """Whether all blocks must be resident at once."""
         self._admission = Admission(kernel)
-        planned = kernel
-        if _has(kernel, ir.Loop):
-            from oxide.compiler.optimize.strip_mining import strip_mine
-
-            # Ahead of the plans, whose ranges and escapes must be those of the loops that run.
-            planned = audit(strip_mine(kernel))
-        self._planners = Planners(planned)
+        self._planned: dict[Reliance | None, Planners] = {}
         self._shape_matters = kernel.block is None and any(isinstance(node, ir.Collective) for node in statements)
         self._divergences: dict[Dim3 | None, Diagnostic | None] = {}
         self._variants: dict[tuple[Planner, bool, TileTarget | None], dict[Plan, Variant]] = {}
@@ -310,7 +345,7 @@ class Program:
             from oxide.compiler.lower.tiles import sources
 
             self._tiles = sources.WindowSources(kernel)
-        read = {source for _, source in (*self._admission.inputs, *self._planners.plain.inputs)}
+        read = {source for _, source in (*self._admission.inputs, *self._planners(None).plain.inputs)}
         self._contested = bool(contested(self._subject))
         if self._contested:
             # Loading the verdicts' code is a tenth of a cached compile, and a kernel safe by witnesses needs none.
@@ -323,7 +358,7 @@ class Program:
     @functools.cached_property
     def steering(self) -> frozenset[int]:
         """The parameters on whose values an index, `requires` or the race proof depends."""
-        read = {source for _, source in (*self._admission.inputs, *self._planners.plain.indexing_inputs())}
+        read = {source for _, source in (*self._admission.inputs, *self._planners(None).plain.indexing_inputs())}
         if self._contested:
             from oxide.compiler.safety import races
 
@@ -354,14 +389,23 @@ class Program:
 
         return races.check(self._subject)
 
-    def _race_in(self, launch: LaunchFacts | None) -> Diagnostic | None:
+    def _prove(self, launch: LaunchFacts | None) -> Reliance | None:
+        """What the proof that covers a launch counts on, if anything. Raises `CompileError` if there is none."""
         if not self._contested:
             return None
-        if launch is None:
-            return self._race
         from oxide.compiler.safety import races
 
-        return races.check(self._subject, launch) if self._race or not races.assumes(self._subject, launch) else None
+        alone = launch if launch and (self._race or not races.assumes(self._subject, launch)) else None
+        if refusal := races.check(self._subject, alone) if alone else self._race:
+            raise CompileError(refusal)
+        if self._race:
+            self._warn(self._race)
+        return reliance if (reliance := races.reliance(self._subject, alone)).silence else None
+
+    def _planners(self, reliance: Reliance | None) -> Planners:
+        if reliance not in self._planned:
+            self._planned[reliance] = self._planners_for(self, reliance)
+        return self._planned[reliance]
 
     def _divergence(self, block: Dim3 | None) -> Diagnostic | None:
         if self._shape_matters and block not in self._divergences:

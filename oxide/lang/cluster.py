@@ -1,12 +1,13 @@
 """The blocks of one cluster, which run at the same time and can reach each other's shared memory.
 
 A kernel declares its cluster with `@kernel(cluster=...)`, and then needs sm_90 or newer. Blocks are ranked with x
-fastest. Every thread of the cluster must reach a `sync()` or a reduction, and each reduction is also a `sync()`.
+fastest. Every thread of the cluster must reach a `sync()`, a reduction or a scan, and each of those is a `sync()`.
 """
 # mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +15,21 @@ from oxide.lang.axes import Axes
 from oxide.lang.marks import kernel_only
 from oxide.lang.slices import _Array
 
-__all__ = ["block_idx", "block_rank", "dim", "idx", "max", "min", "reduce", "shared", "size", "sum", "sync"]
+__all__ = [
+    "block_idx",
+    "block_rank",
+    "dim",
+    "exclusive_scan",
+    "idx",
+    "inclusive_scan",
+    "max",
+    "min",
+    "reduce",
+    "shared",
+    "size",
+    "sum",
+    "sync",
+]
 
 _T = TypeVar("_T")
 _Shared = TypeVar("_Shared", bound=_Array[Any])
@@ -68,3 +83,15 @@ def max(value: _T) -> _T:
 @kernel_only
 def reduce(value: _T, op: Callable[[_T, _T], _T]) -> _T:
     """All the threads' values, combined in order by an associative `op`. It need not be commutative."""
+
+
+@kernel_only
+def inclusive_scan(value: _T, op: Callable[[_T, _T], _T] = operator.add) -> _T:
+    """As `block.inclusive_scan`, over the cluster's blocks in the order of their ranks."""
+
+
+@kernel_only
+def exclusive_scan(
+    value: _T, op: Callable[[_T, _T], _T] = operator.add, initial: _T | None = None, *, identity: _T | None = None
+) -> _T:
+    """As `block.exclusive_scan`, over the cluster's blocks in the order of their ranks."""

@@ -39,4 +39,5 @@ def _declared(parameter, constants):
     if parameter.name in constants:
         return Constant.of(constants[parameter.name])
     assert isinstance(parameter.type, Scalar | Struct | TupleType), f"give the type of {parameter.name}"
-    return ArrayType(parameter.access, parameter.rank, parameter.type) if parameter.kind == "array" else parameter.type
+    is_array = parameter.kind == "array"
+    return ArrayType(parameter.access, parameter.rank, parameter.type, parameter.claim) if is_array else parameter.type

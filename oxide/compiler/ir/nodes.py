@@ -540,6 +540,8 @@ class Function:
     """Each class and name that is read through a struct. An argument must not hide one by an attribute of its own."""
     reserved_shared: int = 0
     """Bytes of dynamic shared memory that oxide's tiles take, ahead of those that the launch asks for."""
+    outlives_faults: bool = False
+    """The other threads must finish their work when one faults, so a proof cannot count on their giving up."""
 
 
 def bodies(statement: Statement) -> tuple[Body, ...]:

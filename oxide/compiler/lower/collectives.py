@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -105,8 +106,13 @@ class _Expansion(Emitter):
             row = group.reduce(node.terms)
             return self.across_blocks(row) if node.group == "cluster" else row
         if not node.exclusive:
-            return group.inclusive_scan(node.terms)
+            row = group.inclusive_scan(node.terms)
+            return self.prefixed(*self.earlier_blocks(row), row) if node.group == "cluster" else row
         exists, row = group.exclusive_scan(node.terms)
+        if node.group == "cluster":
+            within, (follows, earlier) = row, self.earlier_blocks(self.prefixed(exists, row, node.terms))
+            row = self.choose(exists, lambda: self.prefixed(follows, earlier, within), earlier)
+            exists = self.test("or", exists, follows)
         if node.initial:
             return self.prefixed(exists, node.initial, row, otherwise=node.initial)
         return [self.select(exists, x, self.cast(ir.FALSE, x.type)) for x in row]
@@ -155,8 +161,8 @@ class _Expansion(Emitter):
         self.code.extend(ir.Load(result, place, self.span) for result, place in zip(row, places, strict=True))
         return row
 
-    def across_blocks(self, total: Row) -> Row:
-        """Each block of a cluster posts its total, and one thread of the first combines those and answers them all.
+    def _through_the_first_block(self, total: Row, holds: ir.Value, answer: Callable[[list[Row]], list[Row]]) -> Row:
+        """Each block of a cluster posts its total, and one thread of the first gives each block its answer.
 
         As within a block, two barriers and two scratch arrays serve any number of operations.
         """
@@ -166,15 +172,33 @@ class _Expansion(Emitter):
             return [place._replace(block=rank) for place in places]
 
         totals, answers = (self.scratch(name, 1, total, zero) for name in ("block total", "cluster total"))
-        leads = self.test("eq", self.thread_rank(), zero)
-        self.emit_if(leads, self.stores(totals, total), [])
+        self.emit_if(holds, self.stores(totals, total), [])
         self.sync("cluster")
         with self.into([]) as code:
-            answer = functools.reduce(self.join, [self.loaded(held_by(rank, totals), total) for rank in ranks])
-            code.extend(self.stores(held_by(rank, answers), answer) for rank in ranks)
-        self.emit_if(self.test("and", leads, self.test("eq", self.block_rank(), zero)), code, [])
+            rows = answer([self.loaded(held_by(rank, totals), total) for rank in ranks])
+            code.extend(self.stores(held_by(rank, answers), row) for rank, row in zip(ranks, rows, strict=True))
+        self.emit_if(self.test("and", holds, self.test("eq", self.block_rank(), zero)), code, [])
         self.sync("cluster")
-        return self.vouch(self.loaded(answers, total), ir.CLUSTER)
+        return self.loaded(answers, total)
+
+    def across_blocks(self, total: Row) -> Row:
+        def joined(totals: list[Row]) -> list[Row]:
+            return [functools.reduce(self.join, totals)] * len(totals)
+
+        leads = self.test("eq", self.thread_rank(), ir.ZERO)
+        return self.vouch(self._through_the_first_block(total, leads, joined), ir.CLUSTER)
+
+    def earlier_blocks(self, scanned: Row) -> tuple[ir.Value, Row]:
+        """Whether any block of the cluster comes before this one and, if so, the join of their totals."""
+
+        def running(totals: list[Row]) -> list[Row]:
+            return [totals[0], *itertools.accumulate(totals[:-1], self.join)]
+
+        threads = functools.reduce(
+            functools.partial(self.index_op, "mul"), (self.geometry("block_dim", k) for k in range(3))
+        )
+        is_last = self.test("eq", self.index_op("add", self.thread_rank(), 1), threads)
+        return self.test("lt", ir.ZERO, self.block_rank()), self._through_the_first_block(scanned, is_last, running)
 
 
 class _Lanes:

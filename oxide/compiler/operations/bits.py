@@ -21,8 +21,8 @@ def _row(name: str, signature: str, narrow: str, wide: str = "", *signed: str) -
 TABLE = (
     POPC := _row("popc", "I -> i32", "__popc({0})", "__popcll({0})"),
     CLZ := _row("clz", "I -> i32", "__clz({0}) - (32 - {n})", "__clzll({0})"),
-    _row("ctz", "I -> i32", "min(__clz(__brev({0})), {n})", "__clzll(__brevll({0}))"),
-    _row("ffs", "I -> i32", "__ffs({0})", "__ffsll({0})"),
+    CTZ := _row("ctz", "I -> i32", "min(__clz(__brev({0})), {n})", "__clzll(__brevll({0}))"),
+    FFS := _row("ffs", "I -> i32", "__ffs({0})", "__ffsll({0})"),
     BREV := _row("brev", "I -> I", "__brev({0}) >> (32 - {n})", "__brevll({0})"),
     _row("rotate_left", "I, u32 -> I", "{0} << ({1} & {n} - 1) | {0} >> (0 - {1} & {n} - 1)"),
     _row("rotate_right", "I, u32 -> I", "{0} >> ({1} & {n} - 1) | {0} << (0 - {1} & {n} - 1)"),

@@ -16,6 +16,9 @@ receives through memory or a collective to be any value at all. So a thread that
 considered, whatever the faulted ones sent it or never wrote. A faulted thread's reads on course were considered too,
 and it does nothing else that another thread could notice. An absent witness is out of range, so it reaches no element.
 
+A proof that knows more than that says so in its `Reliance`. A faulted thread then reads nothing that the prover answers
+for, on course or not, and `contagion.py` spreads its fault to whoever would take a value from it.
+
 **No stray access.** Every access that a faulted thread makes is checked. A check is removed, or a value narrowed, only
 by ranges that were found with the escapes and their made-up values in place, and a skipped load's zero is in the range
 of every load. An unchecked index that comes from another thread is tested, and a miss is skipped if the launch has
@@ -40,28 +43,38 @@ from oxide.compiler.ir.nodes import ESCAPE, group_level
 from oxide.compiler.ir.rewrite import rewritten
 from oxide.compiler.operations import fault_log
 from oxide.compiler.optimize.votes import Votes
-from oxide.compiler.prover.relevance import is_barrier
+from oxide.compiler.prover.relevance import is_barrier, is_proved
 from oxide.compiler.types import Dim3, Scalar
 from oxide.errors import Span
 
 if TYPE_CHECKING:
     from oxide.compiler.analysis.uniformity import Uniformity
+    from oxide.compiler.prover.verdicts import Reliance
 
 _Access: TypeAlias = ir.Load | ir.Store | ir.Atomic
 
 
-def contain(kernel: ir.Function, block: Dim3 | None = None, masks: Collection[ir.Intrinsic] = ()) -> ir.Function:
+def contain(
+    kernel: ir.Function,
+    block: Dim3 | None = None,
+    masks: Collection[ir.Intrinsic] = (),
+    reliance: Reliance | None = None,
+) -> ir.Function:
     """The kernel with its faulted threads silenced. It already has its escapes, and only the checks that may fail.
 
     The results of `masks` change at a fault. Where there are any, a faulted thread also writes shared memory while it
     is on course, which the same argument allows, so that the other threads can still finish their work.
     """
     kernel = _with_alarms(kernel)
+    if reliance and reliance.votes:
+        from oxide.compiler.optimize.contagion import spread_faults
+
+        kernel = spread_faults(kernel, reliance.votes)
     harm = _Harm()
     harm.run(kernel.body, False)
     if not harm.statements:
         return kernel
-    course = _Course(kernel, harm.statements, masks)
+    course = _Course(kernel, harm.statements, masks, bool(reliance and reliance.silence))
     silenced = course.silenced()
     if not (steering := silenced & course.steering()):
         return _silence(kernel, harm.statements, silenced, {})
@@ -147,8 +160,11 @@ _Leaving: TypeAlias = dict[ir.Label, list[object]]
 class _Course:
     """A dependence graph, in which whatever `made_up` leads to may be off course."""
 
-    def __init__(self, kernel: ir.Function, harmed: set[ir.Statement], masks: Collection[ir.Intrinsic]) -> None:
-        self.harmed, self.masks = harmed, masks
+    def __init__(
+        self, kernel: ir.Function, harmed: set[ir.Statement], masks: Collection[ir.Intrinsic], blind: bool = False
+    ) -> None:
+        """A faulted thread that is `blind` is never on course."""
+        self.harmed, self.masks, self.blind = harmed, masks, blind
         self.common = {a for a in dependence.written(ir.walk(kernel.body)) if a.space != "local" and not a.trusted}
         self.graph = dependence.DependenceGraph()
         self.made_up = object()
@@ -263,7 +279,7 @@ class _Course:
         graph.connect([self.progress], node)
         graph.connect([node], *ir.results(node))
         shares = isinstance(node, ir.Store) and array.space == "shared" and bool(self.masks)
-        if not (place.checked and (isinstance(node, ir.Load) or shares)):
+        if (self.blind and is_proved(array)) or not (place.checked and (isinstance(node, ir.Load) or shares)):
             graph.connect([self.made_up], node)
 
 

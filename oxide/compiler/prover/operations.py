@@ -15,8 +15,8 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.evaluate import to_bits
 from oxide.compiler.operations.bits import BREV, CLZ, POPC
 from oxide.compiler.prover import arithmetic, terms
-from oxide.compiler.prover.relevance import is_proved
-from oxide.compiler.prover.terms import FALSE, TRUE, ZERO, Kind, Symbol, Term, const
+from oxide.compiler.prover.relevance import is_proved, sums
+from oxide.compiler.prover.terms import FALSE, TRUE, Kind, Symbol, Term, const
 from oxide.compiler.prover.world import World
 from oxide.compiler.types import Scalar
 
@@ -60,6 +60,8 @@ class Values:
         self.unwrapped: set[tuple[Term, Scalar]] = set()
         """Loop variables that cannot wrap on an iteration that is reached, whatever their intervals say."""
         self.made: list[Symbol] = []
+        self.probing = 0
+        """How many of the enclosing loops have placeholders for their variables."""
 
     def loose(self, value: ir.Value) -> Term:
         """A value, which if it is an integer may be off by a multiple of its type's modulus."""
@@ -78,6 +80,8 @@ class Values:
         return self.world.overflow.wrap(term, kind)
 
     def symbol(self, kind: Kind, low: int, high: int, origin: ir.Statement) -> Symbol:
+        if kind == "data" and self.world.relevance.trust.silence and not self.probing and _is_opaque(origin):
+            kind = "approximate"
         self.made.append(Symbol(f"{kind}{len(self.made)}", kind, low, high, origin))
         return self.made[-1]
 
@@ -96,12 +100,22 @@ class Values:
         """A value that may differ for each thread, each time."""
         return self.unknown(result, origin, (*self.iterations, *self.world.block_idx, *self.world.thread_idx), bounds)
 
-    def _agreed(self, result: ir.Var, origin: ir.Statement, level: int, *more: Term) -> Term:
-        """A value that each group of a level agrees on each time."""
+    def own_integer(self, result: ir.Var, origin: ir.Statement, bounds: tuple[int, int]) -> Term:
+        """The same as an integer, whose arguments are the variables that say whose it is."""
+        whose = (*self.iterations, *self.world.block_idx, *self.world.thread_idx)
+        return self.symbol(*self._description(result, bounds), origin)(*filter(terms.varies, whose))
+
+    def group(self, level: int) -> list[Term]:
+        """What tells the thread's group of some level from the others."""
         world = self.world
         group = {ir.BLOCK: world.block_idx, ir.CLUSTER: world.cluster_idx, ir.GRID: []}.get(level)
-        group = [*world.block_idx, world.warp_group(level)] if group is None else group
-        return self.unknown(result, origin, (*self.iterations, *group, *more))
+        return [*world.block_idx, world.warp_group(level)] if group is None else group
+
+    def _agreed(
+        self, result: ir.Var, origin: ir.Statement, level: int, *more: Term, bounds: tuple[int, int] | None = None
+    ) -> Term:
+        """A value that each group of a level agrees on each time."""
+        return self.unknown(result, origin, (*self.iterations, *self.group(level), *more), bounds)
 
     def _derived(self, result: ir.Var, origin: ir.Let | ir.Call, bounds: tuple[int, int] | None = None) -> Term:
         return self.unknown(result, origin, ingredients(map(self.loose, origin.operands)), bounds)
@@ -197,39 +211,42 @@ class Values:
             found.append(typed(function(*operands), result.type))
         return found
 
+    def element(self, node: ir.Load | ir.Atomic, result: ir.Var) -> Symbol:
+        """The function that gives the elements of an array that the kernel does not write."""
+        array, kind = node.place.array, result.type
+        description = self._description(result, (0, kind.high) if array.claim == "offsets" else None)
+        return self.world.function((array, node.place.offset, kind), array.name, *description, node)
+
     def load(self, node: ir.Load | ir.Atomic, result: ir.Var) -> Term:
+        """What an access gives if it is made."""
         place, array, kind = node.place, node.place.array, result.type
         indices = [self.exact(index) for index in place.indices]
         if array in self.world.exposed:
-            value = self.own(result, node)
-        elif array.space == "constant" and (entry := _table_entry(array, indices, kind)):
-            value = entry
-        elif array.space in ("global", "constant") and array not in self.world.written:
-            description = self._description(result)
-            function = self.world.function((array, place.offset, kind), array.name, *description, node)
-            value = typed(function(*indices), kind)
-        elif isinstance(node, ir.Load) and is_proved(array) and not place.unsafe:
+            return self.own(result, node)
+        if array.space == "constant" and (entry := _table_entry(array, indices, kind)):
+            return entry
+        if array.space in ("global", "constant") and array not in self.world.written:
+            return typed(self.element(node, result)(*indices), kind)
+        if isinstance(node, ir.Load) and is_proved(array) and not place.unsafe:
             # Two threads that make this load at the same point see the same value: a write that one sees and the
             # other does not races with one of them, and the earliest race of a run does not depend on itself.
             block = self.world.block_idx if array.space == "shared" else []
             if place.block is not None:
                 block = [*self.world.cluster_idx, self.exact(place.block)]
-            value = self.unknown(result, node, (*self.iterations, *block, *indices))
-        else:
-            value = self.own(result, node)
-        return self.choose(result, node, self.loose(place.guard), value, FALSE if kind.is_bool else ZERO)
+            return self.unknown(result, node, (*self.iterations, *block, *indices))
+        return self.own(result, node)
 
-    def collective(self, node: ir.Convergent, result: ir.Var) -> Term:
+    def collective(self, node: ir.Convergent, result: ir.Var, bounds: tuple[int, int] | None = None) -> Term:
         if isinstance(node, ir.Reduce) and node.mask is None:
-            return self._agreed(result, node, ir.group_level(node))
+            return self._agreed(result, node, ir.group_level(node), bounds=bounds)
         if not isinstance(node, ir.Collective) or node.unsafe or node.mask is not None or node.group == "grid":
-            return self.own(result, node)
+            return self.own(result, node, bounds)
         if node.group == "block":
             return self._agreed(result, node, ir.BLOCK)
         if node.op == "shuffle":
-            return self._agreed(result, node, node.width, self.exact(node.operands[1]))
+            return self._agreed(result, node, node.width, self.exact(node.operands[1]), bounds=bounds)
         alike = node.op in ("ballot", "all", "any") or node.op.startswith("reduce_")
-        return self._agreed(result, node, node.width) if alike else self.own(result, node)
+        return self._agreed(result, node, node.width) if alike else self.own(result, node, bounds)
 
 
 _BINARY = {
@@ -241,6 +258,13 @@ _BINARY = {
     "or": arithmetic.bit_or,
     "xor": arithmetic.bit_xor,
 }
+
+
+def _is_opaque(origin: ir.Statement) -> bool:
+    """Whether there may be results that it gives for no contents at all, as two threads cannot both win an exchange."""
+    if isinstance(origin, ir.Scan):
+        return not sums(origin)
+    return isinstance(origin, ir.Atomic) and origin.op != "add"
 
 
 def _product(a: Term, b: Term) -> Term | None:

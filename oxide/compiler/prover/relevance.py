@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import typing
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from typing import TypeAlias, TypeGuard, TypeVar
 
 from oxide.compiler.analysis.ssa import Item, UseDef, own_operands
@@ -12,6 +12,7 @@ from oxide.compiler.ir import nodes as ir
 _T = TypeVar("_T")
 _Key = TypeVar("_Key")
 Touch: TypeAlias = ir.Load | ir.Store | ir.Atomic
+_FOLLOWED = ("shuffle", "shuffle_up", "shuffle_down", "shuffle_xor", "ballot", "match_any", "sync_count")
 
 
 def writes(statement: ir.Statement) -> bool:
@@ -81,45 +82,119 @@ def _conflict(accesses: Iterable[Touch]) -> bool:
     return any(may_conflict(a, b, same) for a in filter(writes, kinds) for b in kinds for same in (True, False))
 
 
-class Relevance:
-    """A backward slice from the contested accesses and the barriers."""
+def sums(node: ir.Reduce | ir.Scan) -> bool:
+    """Whether it adds its terms, from zero."""
+    if isinstance(node.operator, str):
+        return node.operator == "add"
+    parameters, body, results = node.operator
+    match body:
+        case (ir.Let(result, "add", operands),) if results == (result,) and set(operands) == set(parameters[:2]):
+            return not isinstance(node, ir.Scan) or node.initial in ((), (ir.Const(0, result.type),))
+    return False
 
-    def __init__(self, kernel: ir.Function) -> None:
-        self.kernel = kernel
+
+Checked: TypeAlias = ir.Array | tuple[ir.Statement, int]
+"""A counter, or one result of a scan or sum."""
+
+
+class Trust:
+    """How far one attempt at a proof may count on what follows a fault, and what it turns out to need of that."""
+
+    def __init__(self, kernel: ir.Function, silence: bool = False, checked: Collection[Checked] = ()) -> None:
+        self.silence = silence
+        """A thread that has faulted reaches no memory that the prover answers for."""
+        collectives = (node for node in ir.walk(kernel.body) if isinstance(node, ir.Convergent))
+        self.relays = silence and not any(node.unsafe or node.mask is not None for node in collectives)
+        """A group can agree that one of it has faulted, before it shares any value."""
+        self.checked = checked
+        """What is a fault if it wraps."""
+        self.wanted: dict[Checked, None] = {}
+        """What may wrap, and is not checked."""
+        self.votes: set[ir.Group] = set()
+        """The groups within which a value was followed from one thread to another."""
+        self.strides: dict[ir.Statement, int] = {}
+        """See `TicketCounter.strides`."""
+
+
+class Relevance:
+    """A backward slice from the contested accesses and the barriers.
+
+    With `trust.silence` it also goes back through memory and collectives, to where their integers come from.
+    """
+
+    def __init__(self, kernel: ir.Function, trust: Trust | None = None) -> None:
+        self.kernel, self.trust = kernel, trust or Trust(kernel)
         self.arrays = dict.fromkeys(contested(kernel))
-        self.counters: set[ir.Array] = set()
+        self.counters: dict[ir.Array, None] = {}
         """The arrays from which an atomic `add` takes a number that matters."""
-        self._code = code = UseDef(kernel.preamble + kernel.body)
+        self.followed: dict[ir.Array, None] = {}
+        """The arrays that are written, and from which a load takes a value that matters."""
+        self.code = code = UseDef(kernel.preamble + kernel.body)
         adds = [node for node in code.statements if isinstance(node, ir.Atomic) and node.op == "add"]
+        self._written = {place.array for node in code.statements if writes(node) for place in ir.places(node)}
+        loads = [node for node in code.statements if isinstance(node, ir.Load) and self.trust.silence]
+        loads = [node for node in loads if node.place.array in self._written]
         while True:
             roots = [node for node in code.statements if self._matters(node)]
             self.statements, self.variables = code.slice(roots, self._needs)
-            if (counters := {node.place.array for node in adds if node.result in self.variables}) == self.counters:
+            counters = dict.fromkeys(node.place.array for node in adds if node.result in self.variables)
+            followed = dict.fromkeys(node.place.array for node in loads if node.result in self.variables)
+            if (counters, followed) == (self.counters, self.followed):
                 break
-            self.counters = counters
+            self.counters, self.followed = counters, followed
         self.inputs = [entry for entry in kernel.inputs if entry.variable in self.variables]
+
+    def sources(self) -> list[ir.Statement]:
+        """The statements that give the slice a value of which more is known with `trust.silence`."""
+        makers = dict.fromkeys(self.code.makers.get(variable) for variable in self.variables)
+        return [
+            node
+            for node in self.code.statements
+            if node in makers and isinstance(node, ir.Convergent | Touch)
+            if not isinstance(node, ir.Load) or node.place.array.claim or node.place.array in self._written
+        ]
+
+    def is_asserted(self, guard: ir.Value) -> bool:
+        """Whether a guard is false only in a thread that has faulted."""
+        if parts := self.code.operands("and", guard):
+            return all(map(self.is_asserted, parts))
+        return guard == ir.TRUE or isinstance(self.code.makers.get(guard), ir.Check)
 
     def _matters(self, statement: ir.Statement) -> bool:
         if isinstance(statement, Touch):
-            return statement.place.array in self.arrays or statement.place.array in self.counters
+            array = statement.place.array
+            return array in self.arrays or array in self.counters or (array in self.followed and writes(statement))
+        if isinstance(statement, ir.Clear):
+            return statement.array in self.followed
         return isinstance(statement, ir.Require) or is_barrier(statement)
 
     def _needs(self, statement: ir.Statement) -> Iterable[Item]:
-        holder = self._code.parents.get(statement)
-        return *self._reads(statement), *self._code.arrivals(statement), *([holder] if holder else [])
+        holder = self.code.parents.get(statement)
+        return *self._reads(statement), *self.code.arrivals(statement), *([holder] if holder else [])
+
+    def operand(self, node: Touch) -> ir.Value | None:
+        """The integer that an access stores or adds, if it matters."""
+        array = node.place.array
+        if isinstance(node, ir.Store) and array in self.followed and not node.value.type.is_float:
+            return node.value
+        counts = isinstance(node, ir.Atomic) and node.op == "add" and array in self.counters
+        return node.operands[0] if counts and isinstance(node, ir.Atomic) and node.operands[0].type.is_integer else None
 
     def _reads(self, statement: ir.Statement) -> Iterable[ir.Value]:
         match statement:
             case ir.Load() | ir.Store() | ir.Atomic():
-                place = statement.place
-                counts = isinstance(statement, ir.Atomic) and place.array in self.counters
-                return (*(ir.operands(statement) if counts else (*place.selectors, place.guard)), *place.array.shape)
+                place, operand = statement.place, self.operand(statement)
+                return *place.selectors, place.guard, *place.array.shape, *([] if operand is None else [operand])
             case ir.Check() | ir.Require():
                 return (statement.condition,)
+            case ir.Collective() if self.trust.relays and statement.op in _FOLLOWED:
+                return (value for value in statement.operands if not value.type.is_float)
             case ir.Collective():
                 return statement.operands[1:] if statement.op == "shuffle" else ()
             case ir.Reduce() | ir.Scan():
-                return ()
+                return (
+                    term for term in statement.terms if term.type.is_integer and self.trust.relays and sums(statement)
+                )
             case _:
                 return own_operands(statement)
 

@@ -11,48 +11,31 @@ or 1. One access is ordered before another if the other's waits outnumber its ow
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeAlias, assert_never
+from dataclasses import replace
+from typing import Any, NamedTuple, assert_never
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.prover import interrupts, terms
+from oxide.compiler.prover.accesses import Clock, clocks_of, tick
+from oxide.compiler.prover.accesses import MemoryOp as MemoryOp
+from oxide.compiler.prover.accesses import Split as Split
+from oxide.compiler.prover.accesses import Time as Time
+from oxide.compiler.prover.accesses import split_clocks as split_clocks
+from oxide.compiler.prover.arithmetic import Substitution
+from oxide.compiler.prover.collectives import Collectives
+from oxide.compiler.prover.contents import Contents
 from oxide.compiler.prover.induction import ENDLESS, Carried, Induction, Range
 from oxide.compiler.prover.operations import Values, typed
-from oxide.compiler.prover.relevance import Touch, is_barrier
+from oxide.compiler.prover.ownership import Law, Laws
+from oxide.compiler.prover.relevance import Touch, is_barrier, writes
 from oxide.compiler.prover.summaries import LoopIteration, Summary
 from oxide.compiler.prover.terms import FALSE, TRUE, ZERO, Symbol, Term, all_of, const, implies
+from oxide.compiler.prover.tickets import last_ticket
 from oxide.compiler.prover.world import Fact, World
-
-
-class Split(NamedTuple):
-    """One of the two clocks of a split barrier."""
-
-    barrier: ir.Array
-    counts: Literal["waits", "pending"]
-
-
-Clock: TypeAlias = str | int | Split
-"""`"grid"`, `"block"`, `"cluster"`, the width of a run of lanes, or a `Split`."""
-Time: TypeAlias = tuple[tuple[Term, ...], tuple[int, ...]]
-"""Each clock, as a base and a constant."""
 
 MOST_UNROLLED = 66
 """Enough iterations to shift every bit out of a word."""
 _MOST_STEPS = 8000
-
-
-@dataclass(frozen=True, eq=False)
-class MemoryOp:
-    node: Touch
-    indices: tuple[Term, ...]
-    """For a `distributed` array, the first is the rank of the block that holds the element."""
-    condition: Term
-    clocks: tuple[Term, ...]
-    iterations: tuple[LoopIteration, ...]
-    facts: tuple[Fact, ...]
-    """About the loops that are over by now."""
-    ticket: tuple[Term, Term] | None
-    """For an atomic `add` to a counter: the old value, if it is used, and the amount."""
 
 
 class UnrollLimit(Exception):
@@ -96,30 +79,6 @@ def requirement(world: World) -> Term:
     return all_of(Trace(world, {}, set(), world.kernel.preamble).required)
 
 
-def split_clocks(clocks: Sequence[Term]) -> Time:
-    counts = tuple(terms.monomials(clock).get(terms.ONE, 0) for clock in clocks)
-    return tuple(clock - count for clock, count in zip(clocks, counts, strict=True)), counts
-
-
-def _clocks(kernel: ir.Function) -> list[Clock]:
-    barriers = [node for node in ir.walk(kernel.body) if is_barrier(node)]
-    clocks: list[Clock] = ["grid", "block", *(["cluster"] if kernel.cluster else [])]
-    clocks += sorted({node.width for node in barriers if node.group == "warp"})
-    for barrier in dict.fromkeys(node.barrier for node in barriers if node.barrier):
-        clocks += [Split(barrier, "waits"), Split(barrier, "pending")]
-    return clocks
-
-
-def _tick(clock: Clock, node: ir.Convergent) -> int:
-    """What a barrier adds to a clock."""
-    if isinstance(node, ir.Collective) and node.barrier:
-        steps = {"arrive": 1, "wait": -1} if clock == Split(node.barrier, "pending") else {}
-        return steps.get(node.op, node.op == "wait" and clock == Split(node.barrier, "waits"))
-    if isinstance(clock, int):
-        return node.group == "warp" and clock <= node.width
-    return clock == node.group or (clock, node.group) == ("block", "cluster")
-
-
 class Trace:
     def __init__(
         self, world: World, depths: Mapping[ir.Loop, int], distrusted: set[ir.Convergent], body: ir.Body | None = None
@@ -133,9 +92,12 @@ class Trace:
         """The iterations of loops that may stop sooner than the facts about them say."""
         self.short: set[ir.Loop] = set()
         """The loops that are not unrolled, but that could be, to their very end."""
-        self.clocks = _clocks(world.kernel)
+        self.clocks = clocks_of(world.kernel)
+        self.laws = Laws(world)
 
         self._values = Values(world)
+        self._contents = Contents(self._values, self.laws, self.clocks)
+        self._collectives = Collectives(self._values, self.laws)
         self._depths = depths
         self._iterations: list[LoopIteration] = []
         self._facts: list[Fact] = []
@@ -145,6 +107,10 @@ class Trace:
         self._run(world.kernel.body if body is None else body, _PathState((), (ZERO,) * len(self.clocks)))
         self.complete = not self._pending
         """False if a loop was cut off. Every access is then still real, but some are missing."""
+        for counter in self._contents.counters.values():
+            if counter.is_checked and body is None and not depths:
+                world.relevance.trust.strides |= counter.strides()
+            counter.complete = True
 
     def divergent_barriers(self) -> set[ir.Convergent]:
         return {
@@ -168,7 +134,8 @@ class Trace:
             case ir.Let():
                 values.variables[node.result] = values.let(node)
             case ir.Call():
-                values.variables.update(zip(node.results, values.call(node), strict=True))
+                count = self._collectives.call(node)
+                values.variables.update(zip(node.results, values.call(node) if count is None else [count], strict=True))
             case ir.TileStatement():
                 values.variables.update((result, values.own(result, node)) for result in node.results)
             case ir.Check():
@@ -176,12 +143,11 @@ class Trace:
             case ir.Require():
                 self.required.append(implies(all_of(state.path), values.loose(node.condition)))
             case ir.Load() | ir.Store() | ir.Atomic():
-                if not isinstance(node, ir.Store) and node.result is not None and node.result in needed:
-                    values.variables[node.result] = values.load(node, node.result)
-                self._record(node, state)
+                self._touch(node, state)
             case ir.Collective() | ir.Reduce() | ir.Scan():
                 for result in filter(needed.__contains__, ir.results(node)):
-                    values.variables[result] = values.collective(node, result)
+                    known = self._collectives.collective(node, result, all_of(state.path), self._facts)
+                    values.variables[result] = values.collective(node, result) if known is None else known
                 return self._pass(node, state)
             case ir.If():
                 return self._branch(node, state)
@@ -193,7 +159,9 @@ class Trace:
                 carried = self.world.relevance.carried(node.label, node.values)
                 self._pending.append(_Edge(node.label, state, tuple(map(values.loose, carried))))
                 return None
-            case ir.Fence() | ir.Clear():
+            case ir.Clear():
+                self._contents.clear(node.array, all_of(state.path), self._iterations)
+            case ir.Fence():
                 pass
             case _:
                 assert_never(node)
@@ -203,10 +171,36 @@ class Trace:
         """What those of some clocks that the kernel has say at an access."""
         return tuple(time for clock, time in zip(self.clocks, access.clocks, strict=True) if clock in clocks)
 
-    def _record(self, node: Touch, state: _PathState) -> None:
+    def _touch(self, node: Touch, state: _PathState) -> None:
         values, relevance, place = self._values, self.world.relevance, node.place
-        if place.array not in relevance.arrays and place.array not in relevance.counters:
+        result = next((one for one in ir.results(node) if one in relevance.variables), None)
+        watched = place.array in relevance.arrays or place.array in relevance.counters
+        if not (watched or place.array in relevance.followed):
+            if result and not isinstance(node, ir.Store):
+                self._give(node, result, values.load(node, result), state, self._claim(node, result))
             return
+        access, ticket = self._access(node, state), None
+        given = relevance.operand(node)
+        if result and isinstance(node, ir.Atomic) and given is not None:
+            checked = self._contents.counters[place.array].is_checked
+            ticket = values.own(result, node, (0, last_ticket(result.type)) if checked else None)
+            self._give(node, result, ticket, state, True)
+        elif result and isinstance(node, ir.Load) and not values.probing and self._contents.follows(node):
+            self._give(node, result, typed(self._contents.load(access, result), result.type), state, True)
+        elif result and not isinstance(node, ir.Store):
+            self._give(node, result, values.load(node, result), state, False)
+        if access.condition is FALSE:
+            return
+        if writes(node) and not values.probing:
+            # Nobody uses the ticket of a thread that has faulted, so one that is out of bounds may count as drawn.
+            sure = ticket is not None and relevance.trust.silence and relevance.is_asserted(place.guard)
+            made = replace(access, condition=all_of(state.path)) if sure else access
+            self._contents.write(made, None if given is None else terms.as_integer(values.exact(given)), ticket)
+        for part in range(place.covered) if watched else ():
+            self.accesses.append(replace(access, indices=(*access.indices[:-1], access.indices[-1] + part)))
+
+    def _access(self, node: Touch, state: _PathState) -> MemoryOp:
+        values, place = self._values, node.place
         indices = tuple(map(values.exact, place.indices))
         parts = [*state.path, values.loose(place.guard)]
         if place.checked:
@@ -216,15 +210,23 @@ class Trace:
             indices = (values.exact(place.block), *indices)
         elif place.array in self.world.distributed:
             indices = (self.world.block_rank, *indices)
-        ticket = None
-        if isinstance(node, ir.Atomic) and node.op == "add" and place.array in relevance.counters:
-            used = node.result is not None and node.result in relevance.variables
-            ticket = (values.loose(node.result) if node.result and used else ZERO, values.exact(node.operands[0]))
-        if (condition := all_of(parts)) is not FALSE:
-            iterations, facts = tuple(self._iterations), tuple(self._facts)
-            for part in range(place.covered):
-                covered = (*indices[:-1], indices[-1] + part)
-                self.accesses.append(MemoryOp(node, covered, condition, state.clocks, iterations, facts, ticket))
+        return MemoryOp(node, indices, all_of(parts), state.clocks, tuple(self._iterations), tuple(self._facts))
+
+    def _claim(self, node: ir.Load | ir.Atomic, result: ir.Var) -> bool:
+        """Whether the array is a `Distinct` or an `Offsets`, whose law is then declared."""
+        if claimed := bool(node.place.array.claim) and self.world.relevance.trust.silence:
+            self.laws.claim(self._values.element(node, result), node.place.array)
+        return claimed
+
+    def _give(self, node: Touch, result: ir.Var, value: Term, state: _PathState, known: bool) -> None:
+        """A skipped access gives zero. That would spoil what is `known`, so the proof counts on silence instead."""
+        values, relevance = self._values, self.world.relevance
+        guard = values.loose(node.place.guard)
+        if not (known and relevance.trust.silence and relevance.is_asserted(node.place.guard)):
+            value = values.choose(result, node, guard, value, FALSE if result.type.is_bool else ZERO)
+        elif guard is not TRUE and value.op == "apply":
+            self._facts.append(Fact(frozenset([value.data]), implies(all_of(state.path), guard)))
+        values.variables[result] = value
 
     def _pass(self, node: ir.Convergent, state: _PathState) -> _PathState:
         if not is_barrier(node) or node in self.distrusted:
@@ -234,7 +236,7 @@ class Trace:
             reached = all_of(state.path) if whole else self.world.rank
             self._unsafe_barriers.append((node, reached, tuple(self._iterations)))
         clocks = zip(self.clocks, state.clocks, strict=True)
-        return state._replace(clocks=tuple(time + int(_tick(clock, node)) for clock, time in clocks))
+        return state._replace(clocks=tuple(time + int(tick(clock, node)) for clock, time in clocks))
 
     def _branch(self, node: ir.If, state: _PathState) -> _PathState | None:
         condition, mark = self._values.loose(node.condition), len(self._pending)
@@ -277,10 +279,11 @@ class Trace:
     def _checkpoint(self) -> Callable[[], None]:
         """A function that forgets whatever is traced from now on."""
         logs: list[list[Any]] = [self.accesses, self._facts, self._pending, self._unsafe_barriers, self._iterations]
-        logs.append(self._values.iterations)
-        sizes = [len(log) for log in logs]
+        logs += [self._values.iterations, *self._contents.logs()]
+        sizes, probing = [len(log) for log in logs], self._values.probing
 
         def restore() -> None:
+            self._values.probing = probing
             for log, size in zip(logs, sizes, strict=True):
                 del log[size:]
 
@@ -342,6 +345,7 @@ class Trace:
         state = _PathState(start.state.path + included, tuple(inputs[len(variables) :]))
         self._iterations.append(iteration)
         self._values.iterations.append(iteration.number)
+        self._contents.enter(node, self._iterations)
         following = self._iterate(node, _Edge(None, state, values), counter, iteration.number)
         del self._iterations[-1], self._values.iterations[-1]
         iteration.proceeds = all_of(included) & following.state.since(state) if following else FALSE
@@ -361,6 +365,7 @@ class Trace:
         inputs = [values.symbol("iteration", *_extent(variable), node)() for variable in variables]
         following = inputs
         if self._parameters(node) or not counter or any(map(is_barrier, ir.walk(node.body))):
+            values.probing += 1
             following = self._symbolic(node, start, counter, iteration, inputs)
         restore()
         carried = [Carried(*row) for row in zip(variables, _flatten(start), inputs, following, strict=True)]
@@ -382,6 +387,9 @@ class Trace:
         summary = Summary(values, node, counter, iteration, bool(escapes), inner_facts)
         for one, form, next_ in zip(induction.carried, induction.forms, following, strict=True):
             summary.add(one, form, next_)
+            self._carry(iteration.number, one.initial, form.at(iteration.number), next_, all_of(start.state.path))
+        if counter and not escapes:
+            self._contents.whole.add(iteration)
         if induction.last < MOST_UNROLLED:
             self.short.add(node)
         if not summary.exact:
@@ -400,6 +408,16 @@ class Trace:
         values.variables.update((name, typed(term, name.type)) for name, term in zip(variables, final, strict=False))
         done = _PathState(start.state.path, tuple(final[len(variables) :]))
         return done.given(~included if escapes else TRUE) if counter else None
+
+    def _carry(self, number: Term, initial: Term, current: Term, following: Term, entered: Term) -> None:
+        """A variable that holds a ticket of the iteration before has the law of that ticket."""
+        if current.op != "apply" or current.data in self.laws.of or not self.laws.has_events(initial + following):
+            return
+        variables = terms.symbols_of(term for term in current.args if term.op == "apply" and not term.args)
+        moving = (one for one in initial.symbols | following.symbols if one.kind in ("block", "thread", "iteration"))
+        if variables.issuperset(moving):
+            earlier = Substitution({number: number - 1})(following)
+            self.laws.declare(current, Law(current.args, when=entered, sources=(initial, earlier)))
 
 
 def _flatten(arrival: _Edge) -> list[Term]:

@@ -81,10 +81,24 @@ class Conflict(NamedTuple):
     If they are one statement, whether its two iterations differ."""
 
 
+class Reliance(NamedTuple):
+    """What a proof counts on the generated code to do, beyond what it does for every kernel."""
+
+    silence: bool = False
+    """A thread that has faulted reaches no shared array and no `MutSlice`."""
+    votes: tuple[str, ...] = ()
+    """Before the threads of these groups exchange anything, they all give up if one has faulted."""
+    counters: tuple[tuple[int, int], ...] = ()
+    """The adds at which running out is a fault, each with its stride (`TicketCounter.strides`)."""
+    sums: tuple[tuple[int, int], ...] = ()
+    """The scans and sums at which wrapping is a fault, each with the position of the result."""
+
+
 class Verdict(NamedTuple):
     refusal: Conflict | None
     limits: tuple[Limit, ...] = ()
     """A proof covers the launches of its scenario for which these hold."""
+    reliance: Reliance = Reliance()
 
     def encode(self) -> bytes:
         """One line."""
@@ -92,10 +106,10 @@ class Verdict(NamedTuple):
 
     @staticmethod
     def decode(payload: bytes) -> Verdict:
-        refusal, limits = _tuples(json.loads(payload))
+        refusal, limits, reliance = _tuples(json.loads(payload))
         if refusal is not None:
             refusal = Conflict(RaceSide(*refusal[0]), RaceSide(*refusal[1]), *refusal[2:])
-        return Verdict(refusal, tuple(Limit(*limit) for limit in limits))
+        return Verdict(refusal, tuple(Limit(*limit) for limit in limits), Reliance(*reliance))
 
 
 def _tuples(value: Any) -> Any:

@@ -24,7 +24,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.printer import show
 from oxide.compiler.launch import LaunchFacts
 from oxide.compiler.prover import relevance
-from oxide.compiler.prover.verdicts import MODERATE, Scenario, Verdict, measure
+from oxide.compiler.prover.verdicts import MODERATE, Reliance, Scenario, Verdict, measure
 from oxide.compiler.types import Scalar
 from oxide.errors import Diagnostic
 
@@ -41,18 +41,17 @@ def check(kernel: ir.Function, launch: LaunchFacts | None = None) -> Diagnostic 
     """Why the kernel may race, or `None` if it cannot: in one launch or, given none, in all that `assumes` takes."""
     if (subject := _subject(kernel)) is None:
         return None
-    if launch is None:
-        verdict = subject.verdict(kernel, scenario := subject.general)
-    else:
-        for scenario in subject.scenarios(launch):
-            verdict = subject.verdict(kernel, scenario)
-            if verdict.refusal is None and all(limit.holds(launch) for limit in verdict.limits):
-                break
+    scenario, verdict = subject.judge(kernel, launch)
     if verdict.refusal is None:
         return None
     from oxide.compiler.prover import report
 
     return report.RaceReport(kernel, scenario, verdict.refusal).diagnostic()
+
+
+def reliance(kernel: ir.Function, launch: LaunchFacts | None = None) -> Reliance:
+    """What the proof that `check` made counts on."""
+    return subject.judge(kernel, launch)[1].reliance if (subject := _subject(kernel)) else Reliance()
 
 
 def watched(kernel: ir.Function) -> frozenset[ir.Source]:
@@ -99,14 +98,29 @@ class _Subject:
         self.general = general_scenario(kernel)
         self._least_grid = kernel.cluster or (1, 1, 1)
         self._constant_grid = constant_grid(kernel) or (None, None, None)
-        inputs = relevance.Relevance(kernel).inputs
-        self.sources = tuple(dict.fromkeys(source for variable, source in inputs if not variable.type.is_float))
         # The printed kernel names each row and its attributes. The rest of what the prover reads of one is here.
         rows = [
             (call.op.effect, call.op.places, call.op.brings_data, call.bounds) for call in ir.find(kernel.body, ir.Call)
         ]
-        self._digest = cache.key(show(kernel), repr(rows), _rules())
+        self._digest = cache.key(show(kernel), repr((rows, kernel.outlives_faults)), _rules())
         self._verdicts: dict[Scenario, Verdict] = {}
+        self._may_rely = True
+        plain = relevance.Relevance(kernel)
+        self.sources = _sources(plain)
+        deep = _sources(relevance.Relevance(kernel, relevance.Trust(kernel, True))) if plain.sources() else self.sources
+        if set(deep) != set(self.sources):
+            # Each scalar that is watched costs a plan for each of its values, so only those that a proof needs are.
+            general = self.verdict(kernel, self.general)
+            self._may_rely = bool(general.refusal or general.reliance.silence)
+            self.sources = deep if self._may_rely else self.sources
+
+    def judge(self, kernel: ir.Function, launch: LaunchFacts | None) -> tuple[Scenario, Verdict]:
+        """The first verdict that accepts a launch, or else the last."""
+        for scenario in self.scenarios(launch) if launch else [self.general]:
+            verdict = self.verdict(kernel, scenario)
+            if verdict.refusal is None and (not launch or all(limit.holds(launch) for limit in verdict.limits)):
+                break
+        return scenario, verdict
 
     def wide(self, launch: LaunchFacts) -> tuple[ir.Source, ...]:
         return tuple(source for source in self.sources if abs(measure(launch, source)) > MODERATE)
@@ -137,7 +151,7 @@ class _Subject:
         for line in lines:
             if line.startswith(name):
                 return line.removeprefix(name)
-        payload = _prove(kernel, scenario).encode()
+        payload = _prove(kernel, scenario, self._may_rely).encode()
         cache.store("verdicts", entry, b"\n".join([*lines, name + payload][-_MOST_STORED:]))
         return payload
 
@@ -152,12 +166,16 @@ def _subject(kernel: ir.Function) -> _Subject | None:
     return _subjects[kernel]
 
 
-def _prove(kernel: ir.Function, scenario: Scenario) -> Verdict:
-    from oxide.compiler.prover.prove import prove
+def _sources(part: relevance.Relevance) -> tuple[ir.Source, ...]:
+    return tuple(dict.fromkeys(source for variable, source in part.inputs if not variable.type.is_float))
+
+
+def _prove(kernel: ir.Function, scenario: Scenario, may_rely: bool) -> Verdict:
+    from oxide.compiler.prover.attempts import decide
 
     # Equal terms must be one object, which two threads interning at once could break.
     with _proving:
-        return prove(relevance.Relevance(kernel), scenario)
+        return decide(kernel, scenario, may_rely)[0]
 
 
 @functools.cache

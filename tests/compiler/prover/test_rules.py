@@ -100,8 +100,9 @@ PAIRS = {
     "a ticket reserves a run": ("at = atomic.add(other, 0, 2)\nout[at] = 1\nout[at + {1|2}] = 1", NOT_EMPTY),
     "tickets are distinct for one counter": ("out[atomic.add(other, {0|block.idx.x}, 1)] = 1", NOT_EMPTY),
     "a counter must only grow": ("out[atomic.add(other, 0, 1)] = 1\natomic.{add|sub}(other, 0, 1)", NOT_EMPTY),
-    "a counter must not come full circle": ("out[atomic.add(other, 0, {1|2**30})] = 1", NOT_EMPTY),
-    "a counter must exist": ("out[atomic.add(other, {0|1}, 1)] = 1", NOT_EMPTY),
+    "a counter that runs out is a fault, but a ticket may wrap": "out[{int|u8}(atomic.add(other, 0, 2**20))] = 1",
+    "an amount must not be negative": "out[atomic.add(other, 0, {max|min}(x[i], 1))] = 1",
+    "a ticket that was never drawn is not used": "out[atomic.add(other, 1, 1) {if True else 0|if t else 0}] = 1",
     "a queue hands out each job once": (
         "while True:\n    job = atomic.add(wide, 0, 1)\n    if job >= n:\n        break\n    out[job {|// 2}] = 1",
         NOT_EMPTY,

@@ -118,7 +118,7 @@ class RingEntry(Entry):
         responses = max(_most_calls(kernel.body, operations.respond), 1)
         self.interface = Interface(self.options, self._request, context.response, responses, routes, (*context.taken,))
         self._route_numbers = tuple(number for number, limit in enumerate(limits) if limit)
-        return kernel, subject
+        return kernel, replace(subject, outlives_faults=True)
 
     def resource_errors(self, lowered: ir.Function) -> list[Diagnostic]:
         return _too_much_shared(lowered, self.options)

@@ -12,7 +12,7 @@ from oxide.lang import cluster
 
 primitive(cluster.size)(lambda frame: integer(clusters.size(frame.builder)))
 primitive(cluster.block_rank)(lambda frame: integer(clusters.block_rank(frame.builder)))
-for _name in ("sum", "min", "max", "reduce"):
+for _name in ("sum", "min", "max", "reduce", "inclusive_scan", "exclusive_scan"):
     primitive(getattr(cluster, _name))(over("cluster", OF_ANY_GROUP[_name]))
 
 

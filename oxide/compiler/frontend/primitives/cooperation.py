@@ -41,6 +41,8 @@ class Team:
 
     def combine(self, node: type[ir.Reduce | ir.Scan], combination: Combination, **more: Any) -> Value:
         b, (row, operator, finish, captured) = self.b, combination
+        if self.group == "cluster":
+            clusters.require(b, f"a {'scan' if node is ir.Scan else 'reduction'} over the cluster")
         results = tuple(b.variable(x.type) for x in row)
         # The limit on a kernel's size counts the steps that this will be lowered to.
         step = 2 * len(row) + (0 if isinstance(operator, str) else len(list(ir.walk(operator.body))))
@@ -55,8 +57,6 @@ class Team:
 
 
 def _reduced(group: Team, combination: Combination) -> Value:
-    if group.group == "cluster":
-        clusters.require(group.b, "a reduction over the cluster")
     return group.combine(ir.Reduce, combination)
 
 

@@ -1,0 +1,118 @@
+"""Makes it a fault for a counter to run out, or for a sum to wrap, where the race proof counts on that.
+
+**Why a counter never hands out a number twice.** Tickets are the values whose top bit is clear. A thread that finds the
+bit set, or sets it, puts the counter back to the first value that has it, and faults, so that it adds no more. To come
+round to a ticket again the counter would have to cross half of its values by adds that are still under way, of which
+each running thread has one at most. A *stride* is an amount too small for that. A larger one is added by a
+compare-and-exchange, and only if it fits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from oxide.compiler.ir import nodes as ir
+from oxide.compiler.ir.builder import Emitter, freeze
+from oxide.compiler.ir.rewrite import rewritten
+from oxide.compiler.operations.bits import SIGNED, UNSIGNED
+from oxide.compiler.prover.verdicts import Reliance
+from oxide.compiler.types import Scalar
+from oxide.errors import Span
+
+_MOST_WIDE_AMOUNT = (1 << 49) - 1
+"""So much from each thread of a cluster fits in 63 bits."""
+
+
+def check_limits(kernel: ir.Function, subject: ir.Function, reliance: Reliance) -> ir.Function:
+    """`reliance` is about `subject`, which is `kernel` but for a debugger's stops. So statements go by their span."""
+    statements = list(ir.walk(subject.body))
+    strides: dict[tuple[Span, str], int] = {}
+    for position, stride in reliance.counters:
+        key = statements[position].span, ir.places(statements[position])[0].array.name
+        strides[key] = min(filter(None, (stride, strides.get(key))), default=0)
+    sums = {(statements[position].span, slot) for position, slot in reliance.sums}
+
+    def change(node: ir.Statement) -> Iterable[ir.Statement]:
+        b = Emitter(node.span, kernel.block, kernel.cluster)
+        if isinstance(node, ir.Atomic) and node.op == "add" and (node.span, node.place.array.name) in strides:
+            _draw(b, node, strides[node.span, node.place.array.name])
+        elif isinstance(node, ir.Reduce | ir.Scan):
+            _sum(b, node, [slot for slot in range(len(node.terms)) if (node.span, slot) in sums])
+        return freeze(b.code) or (node,)
+
+    return replace(kernel, body=rewritten(kernel.body, change))
+
+
+def _check(b: Emitter, condition: ir.Value, message: str, first: ir.Value, second: ir.Value) -> None:
+    site = ir.Site("index", message, b.span, first.type is Scalar.U64)
+    details = b.cast(first, Scalar.I64), b.cast(second, Scalar.I64)
+    b.emit(ir.Check(b.variable(Scalar.BOOL), condition, site, details, b.span))
+
+
+def _draw(b: Emitter, node: ir.Atomic, stride: int) -> None:
+    (amount,), kind = node.operands, node.operands[0].type
+    signed, unsigned = SIGNED[kind.bits], UNSIGNED[kind.bits]
+
+    def fits(old: ir.Value) -> ir.Value:
+        bits = b.op("or", kind, b.op("or", kind, old, amount), b.op("add", kind, old, amount))
+        return b.test("le", ir.Const(0, signed), b.cast(bits, signed))
+
+    def atomic(op: ir.AtomicOp, *operands: ir.Value) -> ir.Var:
+        result = b.variable(kind)
+        b.emit(replace(node, result=result, op=op, operands=operands, order=node.order if operands else "relaxed"))
+        return result
+
+    old = node.result or b.variable(kind)
+    done, again = ir.Label((old,)), ir.Label((seen := b.variable(kind),))
+    with b.into([]) as code:
+        if stride:
+            with b.when(b.test("lt", ir.Const(stride, unsigned), b.cast(amount, unsigned))):
+                first = atomic("load")
+                with b.into([]) as attempt:
+                    with b.when(b.test("not", fits(seen))):
+                        b.emit(ir.Jump(done, (seen,), b.span))
+                    found = atomic("compare_exchange", seen, b.op("add", kind, seen, amount))
+                    with b.when(b.test("eq", found, seen)):
+                        b.emit(ir.Jump(done, (seen,), b.span))
+                    b.emit(ir.Jump(again, (found,), b.span))
+                b.emit(ir.Loop(again, (first,), None, freeze(attempt), b.span))
+        b.emit(ir.Jump(done, (atomic("add", amount),), b.span))
+    b.emit_block(done, code)
+    with b.when(b.test("not", room := fits(old))):
+        atomic("exchange", ir.Const(kind.wrap(signed.low), kind))
+    name = node.place.array.name.replace("{", "{{").replace("}", "}}")
+    message = f"the counter in `{name}` has run out: it held {{0}} when {{1}} was added, and its tickets go from 0 to "
+    fix = "; set it to 0 before the launch" + ", or give it 64 bits" * (kind.bits < 64)
+    _check(b, room, f"{message}{signed.high}{fix}", old, amount)
+
+
+def _sum(b: Emitter, node: ir.Reduce | ir.Scan, slots: list[int]) -> None:
+    """A sum of 32 bits is made in 64, and checked after. One of 64 has its terms checked before."""
+    if not slots:
+        return
+    terms, results = list(node.terms), list(node.results)
+    for slot in slots:
+        term = terms[slot]
+        if term.type.bits == 64:
+            most = ir.Const(_MOST_WIDE_AMOUNT, term.type)
+            _check(
+                b,
+                b.test("le", term, most),
+                "{0} is too much for one thread's part of an index: {1} is the most",
+                term,
+                most,
+            )
+        else:
+            terms[slot], results[slot] = b.cast(term, Scalar.I64), b.variable(Scalar.I64)
+    wide = replace(node, results=tuple(results), terms=tuple(terms), operator="add", captured=())
+    b.emit(replace(wide, initial=()) if isinstance(wide, ir.Scan) else wide)
+    for term, total, result in zip(terms, results, node.results, strict=True):
+        if total is not result:
+            reach = b.index_op("add", total, term) if isinstance(node, ir.Scan) and node.exclusive else total
+            most = ir.Const(result.type.high, Scalar.I64)
+            message = (
+                f"this sum comes to {{0}}, but an index rests on it and {result.type} stops at {{1}}; add `int(...)`s"
+            )
+            _check(b, b.test("le", reach, most), message, reach, most)
+            b.emit(ir.Let(result, "cast", (total,), b.span))
