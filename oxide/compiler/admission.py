@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from oxide.compiler.analysis.grids import constant_grid, declared_grid, without_grid
 from oxide.compiler.ir import evaluate
@@ -12,6 +11,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.launch import Inadmissible, LaunchFacts
 from oxide.compiler.types import Dim3
 from oxide.errors import CompileError, Diagnostic, Span
+from oxide.tuples import NamedTuple
 
 _SAMPLES = (0, 1, 64, 1 << 20)
 _SOLVER_BUDGET = 500_000

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from oxide.compiler.groups import ArgumentGroup
 from oxide.compiler.ir.nodes import Call, Site, Source
 from oxide.compiler.types import Access, ArgumentType, ArrayType, Claim, Dim3, Element, Scalar, TupleType
 from oxide.errors import LaunchError, Span
+from oxide.tuples import NamedTuple
 
 _FlagClass: TypeAlias = type[enum.IntFlag]
 

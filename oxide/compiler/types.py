@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import enum
 import functools
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from oxide.formats import FORMATS, FloatFormat
+from oxide.tuples import NamedTuple
 
 Dim3: TypeAlias = tuple[int, int, int]
 Kind: TypeAlias = Literal["bool", "signed", "unsigned", "float", "complex"]

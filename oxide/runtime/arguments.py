@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import typing
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -35,6 +35,7 @@ from oxide.runtime.streams import Stream
 from oxide.runtime.tensor_maps import Mapped, check_map
 from oxide.runtime.torch_streams import route
 from oxide.runtime.values import Leaves, Reader, ValueType
+from oxide.tuples import NamedTuple
 
 ABSENT = Constant.of(None)
 _ON_HOST = (int, float, np.ndarray, np.generic)

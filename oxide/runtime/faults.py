@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from oxide import errors
 from oxide.compiler.operations.fault_log import HEADER, RECORD
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.compiler.ir.nodes import Site

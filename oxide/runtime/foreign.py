@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from oxide.runtime.context import DeviceContext, current_context, open_context
 from oxide.runtime.forms import ArrayForm, Item, Shape, alignment_of, form_of, item_of
 from oxide.runtime.memory import BufferView, adopt
 from oxide.runtime.queues import LEGACY_STREAM, Queue
+from oxide.tuples import NamedTuple
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _SCALARS = {scalar.numpy_name: scalar for scalar in Scalar if not scalar.weak}

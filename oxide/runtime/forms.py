@@ -8,7 +8,7 @@ import math
 import numbers
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from oxide.formats import FORMATS
 from oxide.integers import MOST_AXES, integers
 from oxide.lang import structs
 from oxide.runtime.callers import misuse
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.runtime.context import DeviceContext

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from oxide.runtime.plans import LaunchPlan, Specialization, Step
 from oxide.runtime.queues import Queue
 from oxide.runtime.signatures import takes_any_array
 from oxide.runtime.values import check_unhidden
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.runtime.kernels import Kernel

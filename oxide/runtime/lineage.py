@@ -7,9 +7,10 @@ of the work that wrote it are noted beside what was made from it. A launch of th
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from oxide.runtime.memo import remember
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.runtime.faults import Fault

@@ -12,7 +12,7 @@ import gc
 import itertools
 import weakref
 from collections.abc import Callable, Iterable
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 from oxide.compiler.types import Claim
 from oxide.errors import OutOfMemoryError, OxideError, UseAfterFreeError
@@ -21,6 +21,7 @@ from oxide.runtime.context import DeviceContext
 from oxide.runtime.faults import Fault
 from oxide.runtime.forms import ArrayForm, Footprint, Item, Shape, form_of
 from oxide.runtime.queues import Queue
+from oxide.tuples import NamedTuple
 
 _MOST_ACCESSES = 32
 _LARGEST_UNBACKED = 1 << 40

@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -28,6 +28,7 @@ from oxide.runtime.queues import Queue
 from oxide.runtime.tensor_maps import Encodings, encodings
 from oxide.runtime.values import Number, fingerprint
 from oxide.target import ARCHITECTURES
+from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
     from oxide.compiler.admission import Admission

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import collections
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from oxide.compiler.frontend import (
     closures,
@@ -51,6 +50,7 @@ from oxide.compiler.types import (
 )
 from oxide.errors import Diagnostic, Span
 from oxide.lang import structs
+from oxide.tuples import NamedTuple
 
 
 class Translation(NamedTuple):
