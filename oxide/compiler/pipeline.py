@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType
 from typing import TYPE_CHECKING
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
 
 MAX_VARIANTS = 16
 """With checks, and as many without. Past it, a launch makes do with the best that is already compiled."""
+_warned: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
+"""The kernels that have had their `ProofWarning`."""
 
 
 class _Request(NamedTuple):
@@ -268,7 +271,6 @@ class KernelSource:
         self.lengths = lengths
         self.entry = entry or Entry()
         self.options = options
-        self._has_warned = False
         for definition in (function, options.requires):
             if isinstance(definition, FunctionType):
                 marks.origin_of(definition)
@@ -307,7 +309,7 @@ class KernelSource:
         return Program(accepted, self._warn)
 
     def _warn(self, reason: Diagnostic) -> None:
-        if self._has_warned:
+        if self.function in _warned:
             return
         message = (
             f"`{self.function.__name__}` is proved free of races only for this launch. Other sizes will each be proved "
@@ -317,7 +319,7 @@ class KernelSource:
         warnings.warn_explicit(
             ProofWarning(message), None, code.co_filename, code.co_firstlineno, self.function.__module__
         )
-        self._has_warned = True
+        _warned.add(self.function)
 
 
 class Program:

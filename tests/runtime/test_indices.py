@@ -414,10 +414,7 @@ def test_only_a_plain_array_gets_a_gate():
 
 
 @pytest.mark.skipif(sass.disassembler() is None, reason="nvdisasm is not installed")
-def test_a_scatter_has_the_machine_code_of_the_unsafe_one(monkeypatch):
-    # The proof changes no code, and has tests of its own.
-    monkeypatch.setattr("oxide.compiler.pipeline.Program._race_in", lambda *_: None)
-
+def test_a_scatter_has_the_machine_code_of_the_unsafe_one():
     @ox.kernel(block=32)
     def proved(rows: ox.Slice2D[ox.f16], slots: ox.Distinct[i64], cache: ox.MutSlice2D[ox.f16]) -> None:
         slot = slots[ox.block.idx.x]

@@ -103,6 +103,8 @@ def _target(b: Builder, name: str, buffer: Value, index: Value) -> tuple[View, V
         if array.space == "local":
             message = f"`{array.name}` is a LocalArray, which no other thread can reach"
             raise b.error("oxide-type", message, "update it with plain assignments, or make it a SharedArray")
+        if array.claim:
+            arrays.require_writable(b, buffer)
         if array.space != "constant" and (array.access == "read" or buffer.read_only):
             message = f"`{array.name}` is a Slice, which is read-only"
             raise b.error("oxide-readonly", message, advice.for_writing(buffer, array.name, own_element=False))
