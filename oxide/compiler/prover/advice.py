@@ -2,7 +2,8 @@
 
 A fix must keep the meaning of the kernel, and cure the race in every launch like the one refused. So an atomic is
 the one that makes the same update, a barrier is of a group that holds both threads, and one thread is left to write
-only where all of them write the same element. `unsafe` comes last.
+only where all of them write the same element. What keeps the plain access, such as a guard or an annotation, comes
+first, and `unsafe` last.
 """
 
 from __future__ import annotations
@@ -12,8 +13,9 @@ from collections.abc import Iterator
 
 from oxide.compiler.frontend.elements import adds_by_parts
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.prover.addresses import LEAST_GRID, Address, Overrun, differing
 from oxide.compiler.prover.dependence import Axis, Influences
-from oxide.compiler.prover.relevance import Touch, is_barrier, narrowest_scope
+from oxide.compiler.prover.relevance import Touch, is_barrier, narrowest_scope, writes
 from oxide.compiler.prover.verdicts import Conflict, Scenario
 from oxide.compiler.types import Scalar
 from oxide.errors import Span
@@ -66,6 +68,19 @@ def _assignment(span: Span) -> tuple[str | None, str]:
     return None if again else name, ast.unparse(value)
 
 
+def _column(overrun: Overrun) -> str | None:
+    """The text of all that is added to a row's start."""
+
+    def terms(node: ast.expr) -> list[ast.expr]:
+        adds = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add)
+        return [*terms(node.left), *terms(node.right)] if isinstance(node, ast.BinOp) and adds else [node]
+
+    total, product = (getattr(_parsed(node.span.snippet()), "value", None) for node in (overrun.total, overrun.product))
+    texts = [ast.unparse(term) for term in terms(total)] if total else []
+    rest = [text for text in texts if not product or text != ast.unparse(product)]
+    return " + ".join(rest) if 0 < len(rest) < len(texts) else None
+
+
 def _axis_name(axis: Axis) -> str:
     return f"{axis[0].replace('_', '.')}.{'xyz'[axis[1]]}"
 
@@ -78,10 +93,9 @@ class Advice:
         load, store = (first, second) if isinstance(first, ir.Load) else (second, first)
         read_first = isinstance(load, ir.Load) and load.span.snippet() == store.span.snippet()
         self._lone = store if first is second or (read_first and self._depends.updates(store)) else None
-        one, other = refusal.first, refusal.second
-        places = zip(one.thread + one.block, other.thread + other.block, strict=True)
         axes = [(index, axis) for index in _INDICES for axis in range(3)]
-        self._differing = {axis for axis, (a, b) in zip(axes, places, strict=False) if a != b}
+        self._differing = differing(refusal)
+        self._address = Address(self._depends, self._lone or (store if writes(store) else load), refusal)
         self._spread = [axis for axis, n in zip(axes, scenario.block + scenario.grid, strict=True) if n != 1]
         """The axes along which the launch may have several threads or blocks."""
         self._barriers = [node for node in ir.walk(kernel.body) if is_barrier(node)]
@@ -94,8 +108,10 @@ class Advice:
         elif first.place.unsafe != second.place.unsafe:
             yield "order the two by a barrier that both threads pass between them"
         elif self._lone:
+            yield from self._in_a_smaller_grid()
             yield from self._alone(self._lone, group)
         else:
+            yield from self._in_a_smaller_grid()
             yield from self._ordering(group)
             if isinstance(first, ir.Atomic) or isinstance(second, ir.Atomic):
                 yield from self._atomic(second if isinstance(first, ir.Atomic) else first, "if either order is right")
@@ -130,6 +146,28 @@ class Advice:
         elif self._refusal.doubt or (self._refusal.causes and not narrowest_scope(first, second)):
             what = "the access" if first is second else "both accesses"
             yield f'if you are sure that no two threads meet, put {what} in `with ox.unsafe("why"):`'
+
+    def _in_a_smaller_grid(self) -> Iterator[str]:
+        """For threads that lie past the part of the array that was meant for them."""
+        if overrun := self._address.overrun():
+            length, maker = overrun.length, self._depends.makers.get(overrun.length)
+            lengths = {x: f"{a.name}.shape[{k}]" for a in self._kernel.arrays for k, x in enumerate(a.shape)}
+            lengths |= {a.shape[0]: f"len({a.name})" for a in self._kernel.arrays if len(a.shape) == 1}
+            if isinstance(length, ir.Const):
+                bound = str(length.value)
+            else:
+                bound = maker.span.snippet() if maker else lengths.get(length, length.hint)
+            column = _column(overrun)
+            example = f", as in `if {column} < {bound}:`" if column and bound else ""
+            yield f"guard the index along {'xyz'[overrun.axis]}, so that it cannot run into the next row{example}"
+        for (kind, _, axis), blocks in self._refusal.launch:
+            if kind == LEAST_GRID:
+                yield (
+                    f"launch no more blocks along {'xyz'[axis]} than the {blocks - 1} that fit, "
+                    "and declare that grid with `@ox.kernel(grid=...)`"
+                )
+                if not overrun and all(quantity[0] != "scalar" for quantity, _ in self._refusal.launch):
+                    yield f"guard the access with `if block.idx.{'xyz'[axis]} < {blocks - 1}:`"
 
     def _alone(self, store: Touch, group: str) -> Iterator[str]:
         """For a statement that races with itself."""

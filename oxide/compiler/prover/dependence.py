@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import bisect
+import functools
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
-from oxide.compiler.analysis.ssa import UseDef, own_operands
+from oxide.compiler.analysis.ssa import BackwardSlice, Item, UseDef, own_operands
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.prover.relevance import Touch
+from oxide.compiler.prover.relevance import Touch, grouped, is_barrier, writes
 
 Axis: TypeAlias = tuple[str, int]
 """`"thread_idx"` or `"block_idx"`, and 0 to 2."""
 
 
 class Influences(UseDef):
+    @functools.cached_property
+    def positions(self) -> dict[ir.Statement, int]:
+        return {node: position for position, node in enumerate(self.statements)}
+
     def steering(self, node: ir.Statement) -> list[ir.Value]:
         """The conditions and bounds that decide whether, and how often, a statement is reached."""
-        outer, found, position = self.around(node), self._tests(node), self.statements.index
+        outer, found, position = self.around(node), self._tests(node), self.positions.__getitem__
         for holder in outer:
             for jump in self.arrivals(holder):
                 loops = (loop for loop in self.around(jump) if isinstance(loop, ir.Loop) and loop is not holder)
@@ -36,6 +42,37 @@ class Influences(UseDef):
         statements, variables = self.slice(values, needs)
         loops = (node for node in self.statements if isinstance(node, ir.Loop))
         return statements.union(loop for loop in loops if loop.counter and loop.counter.variable in variables)
+
+    def deciding(self, accesses: Sequence[Touch]) -> BackwardSlice:
+        """All that bears on which elements some accesses reach and on what orders them, in a run with no fault.
+
+        A value is followed through memory, to every write of the array that it is read from.
+        """
+        writers = grouped(
+            (node for node in self.statements if isinstance(node, Touch) and writes(node)), lambda x: x.place.array
+        )
+        steered: set[object] = set()
+
+        def reached(node: ir.Statement) -> list[ir.Value]:
+            # Statements with no jump between them are reached alike, and a long kernel has many.
+            key = self.parents.get(node), bisect.bisect(jumps, self.positions[node])
+            found = [] if key in steered else self.steering(node)
+            steered.add(key)
+            return found
+
+        def needs(node: ir.Statement) -> list[Item]:
+            if isinstance(node, ir.Check):
+                return []
+            found: list[Item] = [*own_operands(node), *(x for jump in self.arrivals(node) for x in self._tests(jump))]
+            if isinstance(node, Touch):
+                found += reached(node) if writes(node) else ()
+                found += () if isinstance(node, ir.Store) else writers.pop(node.place.array, ())
+            return found
+
+        jumps = [position for node, position in self.positions.items() if isinstance(node, ir.Jump)]
+        roots = [value for node in accesses for value in (*node.place.selectors, node.place.guard)]
+        roots += [value for node in (*accesses, *filter(is_barrier, self.statements)) for value in reached(node)]
+        return self.slice(roots, needs)
 
     def axes(self, values: Iterable[ir.Value]) -> set[Axis]:
         """The coordinates of a thread that some values may vary with."""

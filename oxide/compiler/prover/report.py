@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.prover.addresses import LEAST_GRID
 from oxide.compiler.prover.advice import Advice
 from oxide.compiler.prover.relevance import Touch, distributed, narrowest_scope, writes
 from oxide.compiler.prover.verdicts import Conflict, Quantity, RaceSide, Scenario
@@ -68,8 +69,12 @@ class RaceReport:
             return self._unproved(notes)
         if self.causes:
             notes.append(Note("whether they meet depends on this value, which could be anything", self.causes[0].span))
-        if sizes := [f"{self._name(quantity)} is {value}" for quantity, value in self.refusal.launch]:
+        launch = self.refusal.launch
+        if sizes := [f"{self._name(quantity)} is {value}" for quantity, value in launch if quantity[0] != LEAST_GRID]:
             notes.append(Note(f"that is in a launch where {_listed(sizes)}"))
+        for (kind, _, axis), blocks in launch:
+            if kind == LEAST_GRID:
+                notes.append(Note(f"the race needs a large grid, of at least {blocks} blocks along {'xyz'[axis]}"))
         message = f"{self._meeting('may both' if self.causes else 'both')}: {self._accesses()}, {self._disorder()}"
         group = "block" if self.same_block else "cluster" if self.same_cluster else "grid"
         fix = self._fix(self.advice.for_race(group))

@@ -173,9 +173,21 @@ def _sources(part: relevance.Relevance) -> tuple[ir.Source, ...]:
 def _prove(kernel: ir.Function, scenario: Scenario, may_rely: bool) -> Verdict:
     from oxide.compiler.prover.attempts import decide
 
-    # Equal terms must be one object, which two threads interning at once could break.
-    with _proving:
-        return decide(kernel, scenario, may_rely)[0]
+    def proof(kernel: ir.Function, scenario: Scenario) -> Verdict:
+        # Equal terms must be one object, which two threads interning at once could break.
+        with _proving:
+            return decide(kernel, scenario, may_rely)[0]
+
+    if (verdict := proof(kernel, scenario)).refusal is None:
+        return verdict
+    # Of a launch's scenarios only the narrowest is ever reported, so the others' refusals need no better words.
+    narrowest = None not in scenario.grid and len(scenario.values) >= len(_sources(relevance.Relevance(kernel)))
+    if not narrowest and scenario != general_scenario(kernel):
+        return verdict
+    from oxide.compiler.prover import extents, replay
+
+    refusal = extents.with_least_grid(kernel, scenario, verdict.refusal, lambda *given: proof(*given).refusal)
+    return verdict._replace(refusal=replay.confirmed(kernel, scenario, refusal))
 
 
 @functools.cache
