@@ -5,16 +5,18 @@ Each has a cure of its own. No verdict rests on this.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.prover.dependence import Axis, Influences
 from oxide.compiler.prover.relevance import Touch
 from oxide.compiler.prover.verdicts import Conflict
+from oxide.compiler.types import Claim, Scalar
 
 LEAST_GRID = "least_grid"
 """The kind of a quantity in a conflict's `launch` that says how many blocks the race needs along an axis."""
+_MOVES = ("cast", "uniform", "add", "sub", "select", "min", "max")
 
 
 class Overrun(NamedTuple):
@@ -24,6 +26,15 @@ class Overrun(NamedTuple):
     product: ir.Let
     length: ir.Value
     axis: int
+
+
+class Loaded(NamedTuple):
+    """A parameter whose elements would keep two threads apart, if a claim held of them."""
+
+    array: ir.Array
+    claim: Claim
+    bounded: bool = True
+    """Whether the index already stays below the next element."""
 
 
 def differing(refusal: Conflict) -> set[Axis]:
@@ -97,3 +108,55 @@ class Address:
                     ):
                         return Overrun(total, product, length, *axes)
         return None
+
+    def loaded(self) -> Loaded | None:
+        depends, place = self._depends, self._access.place
+
+        def candidates(index: ir.Value, through: Collection[str]) -> Iterator[ir.Load]:
+            for node in self._makers([index], through):
+                if isinstance(node, ir.Load) and self._varies(*node.place.indices):
+                    array, kind = node.place.array, node.place.array.element
+                    is_vector = array.parameter is not None and array.access == "read" and len(array.shape) == 1
+                    if is_vector and isinstance(kind, Scalar) and kind.is_integer:
+                        yield node
+
+        deciding = depends.sources([*place.indices, place.guard, *depends.steering(self._access)])
+        for index in place.indices:
+            terms = self._terms(index)
+            for load in candidates(index, (*_MOVES, "shuffle")):
+                array = load.place.array
+                others = (node for node in deciding if isinstance(node, ir.Load) and node.place.array is array)
+                if any(node.place.indices != load.place.indices for node in others):
+                    return None if array.claim else Loaded(array, "offsets")
+                if sum(x in depends.counters or bool(depends.axes([x])) or self._varies(x) for x in terms) > 1:
+                    return None if array.claim == "distinct" else Loaded(array, "offsets", bounded=False)
+            for load in candidates(index, ("cast", "uniform", "shuffle", "add", "mul")):
+                return None if load.place.array.claim else Loaded(load.place.array, "distinct")
+        return None
+
+    def amount(self) -> ir.Scan | ir.Atomic | None:
+        """The scan or atomic add that gives the index, if what it adds may be negative."""
+        for node in self._makers(self._access.place.indices, (*_MOVES, "mul", "shuffle")):
+            if isinstance(node, ir.Scan) and node.operator == "add":
+                given = node.terms[0]
+            elif isinstance(node, ir.Atomic) and node.op == "add":
+                given = node.operands[0]
+            else:
+                continue
+            tested = self._reached(self._depends.steering(node), ["and", "not", "lt", "le", "cast"])
+            parts = self._reached([given], ["cast", "add", "mul", "min", "select"])
+            if any(map(self._is_open, parts)) and not any(x in tested for x in parts if isinstance(x, ir.Var)):
+                return node
+        return None
+
+    def _is_open(self, value: ir.Value) -> bool:
+        """Whether it has a sign, and is a difference, an element or a scalar argument."""
+        maker = self._depends.makers.get(value)
+        if value.type.kind != "signed" or isinstance(value, ir.Const) or value in self._depends.counters:
+            return False
+        if isinstance(maker, ir.Let):
+            loads = (node for node in self._depends.sources([value]) if isinstance(node, ir.Load))
+            return maker.op in ("sub", "neg") and not any(load.place.array.claim == "offsets" for load in loads)
+        if isinstance(maker, ir.Load):
+            return maker.place.array.claim != "offsets"
+        return maker is None and ".shape" not in value.hint

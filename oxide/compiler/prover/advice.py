@@ -17,7 +17,7 @@ from oxide.compiler.prover.addresses import LEAST_GRID, Address, Overrun, differ
 from oxide.compiler.prover.dependence import Axis, Influences
 from oxide.compiler.prover.relevance import Touch, is_barrier, narrowest_scope, writes
 from oxide.compiler.prover.verdicts import Conflict, Scenario
-from oxide.compiler.types import Scalar
+from oxide.compiler.types import CLAIM_NAMES, Scalar
 from oxide.errors import Span
 
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.BitAnd: "and_", ast.BitOr: "or_", ast.BitXor: "xor"}
@@ -81,6 +81,12 @@ def _column(overrun: Overrun) -> str | None:
     return " + ".join(rest) if 0 < len(rest) < len(texts) else None
 
 
+def _amount(node: ir.Scan | ir.Atomic) -> str:
+    """The text of what a scan or an atomic adds."""
+    call, position = getattr(_parsed(node.span.snippet()), "value", None), 2 * isinstance(node, ir.Atomic)
+    return ast.unparse(call.args[position]) if isinstance(call, ast.Call) and len(call.args) > position else "amount"
+
+
 def _axis_name(axis: Axis) -> str:
     return f"{axis[0].replace('_', '.')}.{'xyz'[axis[1]]}"
 
@@ -118,6 +124,8 @@ class Advice:
 
     def for_doubt(self, culprit: ir.Statement | None) -> Iterator[str]:
         doubt = self._refusal.doubt
+        if self._lone and doubt != "size":
+            yield from self._about_the_data()
         if doubt == "barrier":
             masked = isinstance(culprit, ir.Collective) and culprit.mask is not None
             yield (
@@ -169,6 +177,21 @@ class Advice:
                 if not overrun and all(quantity[0] != "scalar" for quantity, _ in self._refusal.launch):
                     yield f"guard the access with `if block.idx.{'xyz'[axis]} < {blocks - 1}:`"
 
+    def _about_the_data(self) -> Iterator[str]:
+        """What the prover could be told about the data that an index comes from."""
+        if summing := self._address.amount():
+            amount = _amount(summing)
+            yield f"a negative amount would give a place out twice, so add `max({amount}, 0)` instead"
+        if (found := self._address.loaded()) is None:
+            return
+        name, annotation = found.array.name, f"ox.{CLAIM_NAMES[found.claim]}[{found.array.element}]"
+        if found.claim == "distinct":
+            yield f"if no two elements of `{name}` are equal, but for negative ones, declare it as `{annotation}`"
+            return
+        declare = f"if `{name}` holds where each segment starts, in order, declare it as `{annotation}`"
+        within = f"stay within one segment, by indexing the view `{self._array.name}[{name}[r] : {name}[r + 1]]`"
+        yield within if found.array.claim else declare if found.bounded else f"{declare} and {within}"
+
     def _alone(self, store: Touch, group: str) -> Iterator[str]:
         """For a statement that races with itself."""
         depends, updates = self._depends, self._depends.updates(store)
@@ -177,8 +200,13 @@ class Advice:
         loops = [node for node in depends.around(store) if isinstance(node, ir.Loop) and node in sources]
         if self._refusal.backwards and loops and chosen and not loaded and self._is_uniform(loops[0], group):
             yield f"end each iteration of the loop with `{group}.sync()`, since threads meet in different iterations"
+        # An update through a loaded index is most often a histogram's, whose indices are meant to repeat.
+        scattered = self._address.loaded()
+        counts = updates and scattered is not None and scattered.claim == "distinct"
+        yield from () if counts else self._about_the_data()
         if updates or loaded:
             yield from self._atomic(store, "if no two threads write one element, or any one's value may win")
+        yield from self._about_the_data() if counts else ()
         read = {(index, axis) for index in _INDICES for axis in ir.axes_read(self._kernel, index)}
         if read and self._differing.isdisjoint(read) and not self._kernel.cluster:
             names = " and ".join(f"`{_axis_name(axis)}`" for axis in self._spread if axis not in read)

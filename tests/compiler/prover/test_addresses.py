@@ -64,3 +64,41 @@ def test_no_grid_or_guard_is_offered_where_it_cannot_help(case):
     found = refusal(case)
     assert found.code == "oxide-race" and "grid=" not in found.fix and "guard" not in found.fix
     assert "large grid" not in found.render()
+
+
+@pytest.mark.parametrize(
+    ("body", "first"),
+    [
+        ("out[keys[i]] = 1", "ox.Distinct[i32]"),
+        ("for j in thread.grid_stride(keys):\n    if keys[j] >= 0:\n        out[keys[j]] = 1", "ox.Distinct[i32]"),
+        ("out[keys[block.idx.x] * 64 + t] = 1", "ox.Distinct[i32]"),
+        ("for j in range(keys[i], keys[i + 1]):\n    out[j] += 1", "ox.Offsets[i32]"),
+        ("for j in range(keys[block.idx.x] + t, keys[block.idx.x + 1], 64):\n    out[j] = 1", "ox.Offsets[i32]"),
+        ("row = out[keys[i] : keys[i + 1]]\nfor j in range(len(row)):\n    row[j] = 1", "ox.Offsets[i32]"),
+        ("out[keys[block.idx.x] + t] = 1", "ox.Offsets[i32]` and stay within one segment"),
+        ("out[starts[keys[i]] + atomic.add(other, keys[i], 1)] = 1", "`out[starts[r] : starts[r + 1]]`"),
+        ("c = keys[i]\nat = block.exclusive_scan(c)\nfor j in range(c):\n    s[at + j] = 1", "`max(c, 0)`"),
+        ("at = atomic.add(other, 0, keys[i] - 1)\nfor j in range(keys[i] - 1):\n    out[at + j] = 1", "keys[i] - 1, 0"),
+        ("out[keys[i]] += 1", "ox.atomic.add"),
+    ],
+)
+def test_a_fact_about_the_data_is_offered_first(body, first):
+    assert first in refusal(body).fix.split("; or ")[0]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "out[keys[i] % 8] = 1",
+        "out[keys[block.idx.x]] = 1",
+        "out[slots[i // 2]] = 1",
+        "out[other[i]] = 1",
+        "for j in range(starts[i], starts[i + 1] + 1):\n    out[j] = 1",
+        "s[block.exclusive_scan(keys[i] > 0)] = 1",
+        "s[block.exclusive_scan(max(keys[i], 0))] = 1",
+        "if keys[i] >= 0:\n    out[atomic.add(other, 0, keys[i])] = 1",
+    ],
+)
+def test_no_fact_is_offered_where_it_cannot_help(body):
+    fix = refusal(body).fix
+    assert not any(words in fix for words in ("Distinct", "Offsets", "segment", "negative amount")), fix
