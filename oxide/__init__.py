@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     # `math` and `random` stay out of `__all__`, so that a star import does not hide Python's.
     from oxide import experimental as experimental
     from oxide import library as library
-    from oxide.lang import bits, cluster, hardware, vectors
+    from oxide.lang import bits, cluster, hardware, tiles, vectors
     from oxide.lang import math as math
     from oxide.lang import random as random
     from oxide.lang.hints import unroll
@@ -68,7 +68,7 @@ if TYPE_CHECKING:
     from oxide.runtime.operations import Operation, download, gather, upload
 else:
     # Each of these is loaded when it is first named, from a module of that name or from the module given.
-    _MODULES = {name: f"lang.{name}" for name in ("bits", "cluster", "hardware", "math", "random", "vectors")}
+    _MODULES = {name: f"lang.{name}" for name in ("bits", "cluster", "hardware", "math", "random", "tiles", "vectors")}
     _MODULES |= {name: name for name in ("experimental", "library")}
     _HOMES = {
         **dict.fromkeys(("bf16", "f8e4m3", "f8e5m2"), "lang.scalars"),
@@ -176,6 +176,7 @@ __all__ = [
     "struct",
     "synchronize",
     "thread",
+    "tiles",
     "u8",
     "u16",
     "u32",

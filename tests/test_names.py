@@ -6,7 +6,7 @@ import re
 
 import oxide
 
-RELEASED_TWICE = {"Tile": ["lang/tiles.py", "lang/warp.py"]}
+RELEASED_TWICE = {"Tile": ["lang/tiles/values.py", "lang/warp.py"]}
 
 
 def test_no_class_name_is_defined_twice():

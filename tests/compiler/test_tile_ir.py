@@ -11,9 +11,10 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir import tiles as statements
 from oxide.compiler.ir.builder import Emitter
 from oxide.compiler.ir.integers import Integer
-from oxide.compiler.ir.layouts import SharedLayout, fragments
+from oxide.compiler.ir.layouts import fragments
 from oxide.compiler.ir.printer import show
 from oxide.compiler.ir.rewrite import rewritten
+from oxide.compiler.ir.swizzles import SharedLayout
 from oxide.compiler.ir.verifier import InvalidIR, verify
 from oxide.compiler.lower.tiles.sources import WindowSources
 from oxide.compiler.lower.tiles.statements import lower_tiles

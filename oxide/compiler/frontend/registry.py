@@ -31,7 +31,7 @@ _BY_HOME = {
     "oxide.lang.cluster": "clusters",
     "oxide.lang.barriers": "barriers",
     "oxide.lang.raw": "raw",
-    "oxide.lang.tiles": "tiles",
+    **{f"oxide.lang.tiles.{name}": "tiles" for name in ("loops", "products", "values")},
     "print": "printing",
 }
 """More modules, each of which serves the functions of one Python module and is tried first for them."""

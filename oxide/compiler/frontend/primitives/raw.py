@@ -20,7 +20,7 @@ from oxide.compiler.frontend.registry import primitive
 from oxide.compiler.frontend.values import Number, Slot, Static, Tuple, Value, View, boolean, describe, integer
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.integers import Integer
-from oxide.compiler.ir.layouts import permutation
+from oxide.compiler.ir.swizzles import permutation
 from oxide.compiler.operations import barriers, copies, matrices
 from oxide.compiler.types import Scalar
 from oxide.lang import raw

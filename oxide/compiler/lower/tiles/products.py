@@ -12,7 +12,7 @@ from oxide.compiler.lower.tiles.stages import HOPPER, StageView, TileEmitter
 from oxide.compiler.operations import matrices
 from oxide.compiler.operations.tiles import JOIN_HALVES, pin, round_pair
 from oxide.compiler.types import Scalar
-from oxide.target import WARPGROUP, matrix_shapes, register_budget
+from oxide.target import WARPGROUP, matrix_shapes
 
 _BESIDE_ACCUMULATOR = 32
 """The other registers that one `wgmma` needs. The assembler asks for 26, or 30 with `a` in registers."""
@@ -24,14 +24,15 @@ def suits_wgmma(b: TileEmitter, node: Mma) -> bool:
     Its accumulator cannot spill, so the assembler refuses one that is too wide for a thread's share of the registers.
     """
     role = node.b.pipeline.consumers
-    fits = node.b.shape[1] // 2 + _BESIDE_ACCUMULATOR <= register_budget(role.threads, b.min_blocks)
+    fits = node.b.shape[1] // 2 + _BESIDE_ACCUMULATOR <= b.registers
     return b.arch == HOPPER and node.b.element.size == 2 and role.is_warpgroups and fits
 
 
 class TileProduct:
     """Both factors are seen with the depth along their rows. Offsets are from a thread's first element.
 
-    `registers` gives those of a tile, and `casts` what values were converted from.
+    `registers` gives those of a tile, and `casts` what values were converted from. An `accumulator` that is
+    given already holds the node's first operand, or will when an earlier `wgmma` has finished.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class TileProduct:
         node: Mma,
         registers: Callable[[ir.Value, RegisterLayout], Sequence[ir.Value]],
         casts: Mapping[ir.Value, ir.Value],
+        accumulator: ir.Array | None = None,
     ) -> None:
         layout, role = node.results[0].layout, node.b.pipeline.consumers
         assert layout is not None
@@ -48,7 +50,9 @@ class TileProduct:
         self.left, self.right = node.a and b.view(node.a), b.view(node.b._replace(transposed=not node.b.transposed))
         factor = fragments(rows, depth, role.warps)
         self.a = {} if node.a else dict(zip(factor.offsets, registers(node.operands[1], factor), strict=True))
-        self.accumulator = self.in_array(registers(node.operands[0], layout))
+        self.accumulator = accumulator or self.in_array(registers(node.operands[0], layout))
+        self.lent: list[ir.Array] = []
+        """The registers that a `wgmma` owns until it has been waited for."""
         self.shape = matrix_shapes("warp", str(self.element))[-1]
         self.bands, self.depths = range(0, rows, layout.registers[-1].down), range(0, depth, self.shape.depth)
         self.warp = b.warp - role.first
@@ -118,11 +122,12 @@ class TileProduct:
         start, steps = view.place(side), (view.offset(0, depth, unit=self.element.size) for depth in self.depths)
         return [start._replace(offset=int(step.value.value)) for step in steps if isinstance(step.value, ir.Const)]
 
-    def pin(self, array: ir.Array, kind: Scalar) -> None:
-        self.b.call(pin(kind, array.constant_shape[0]), places=[self.b.place(array, 0)])
+    def pin(self, array: ir.Array) -> None:
+        assert isinstance(array.element, Scalar)
+        self.b.call(pin(array.element, array.constant_shape[0]), places=[self.b.place(array, 0)])
 
-    def issue(self) -> None:
-        """Start it by `wgmma`. Until `wait`, other code may run if it touches neither its registers nor its stages."""
+    def issue(self, adds: ir.Value) -> None:
+        """Start it by `wgmma`, as one group. Unless the u32 `adds` is 1, what the accumulator held is ignored."""
         b, (shape,), steps = self.b, matrix_shapes("warpgroup", str(self.element)), len(self.depths)
         row = matrices.wgmma(shape, self.columns, self.left and _descriptor(self.left), _descriptor(self.right), False)
         if self.left:
@@ -130,18 +135,16 @@ class TileProduct:
             left = [place for band in self.bands for place in self.along_depth(self.left, top + band)]
         else:
             words = [word for band in self.bands for depth in self.depths for word in self.left_fragment(band, depth)]
-            self.pin(array := self.in_array(words), Scalar.U32)
+            self.pin(array := self.in_array(words))
+            self.lent.append(array)
             left = [b.place(array, first) for first in range(0, len(words), 4)]
-        self.pin(self.accumulator, Scalar.F32)
+        self.pin(self.accumulator)
+        self.lent.append(self.accumulator)
         b.call(matrices.WGMMA_FENCE)
         for step, right in enumerate(self.along_depth(self.right, 0)):
             for band, factor in zip(self.bands, left[step::steps], strict=True):
-                b.call(row, ir.Const(1, Scalar.U32), places=(self.fragment(band, 0), factor, right))
+                b.call(row, ir.Const(1, Scalar.U32) if step else adds, places=(self.fragment(band, 0), factor, right))
         b.call(matrices.WGMMA_COMMIT)
-
-    def wait(self) -> None:
-        self.b.call(matrices.wgmma_wait(0))
-        self.pin(self.accumulator, Scalar.F32)
 
 
 def _descriptor(view: StageView) -> matrices.FactorLayout:

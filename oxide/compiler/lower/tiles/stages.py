@@ -7,12 +7,13 @@ from dataclasses import replace
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Emitter
 from oxide.compiler.ir.integers import Integer
-from oxide.compiler.ir.layouts import SharedLayout
+from oxide.compiler.ir.swizzles import SharedLayout
 from oxide.compiler.ir.tiles import Pipeline, StagedTile, TileSlot, stage_memory
 from oxide.compiler.launch import BoxPlan
 from oxide.compiler.lower.tiles.sources import ArrayOrder, TileTarget
 from oxide.compiler.operations.barriers import fence_proxy_async
 from oxide.compiler.types import Scalar
+from oxide.target import register_budget
 from oxide.tuples import NamedTuple
 
 HOPPER = 90
@@ -23,7 +24,9 @@ class TileEmitter(Emitter):
 
     def __init__(self, kernel: ir.Function, target: TileTarget) -> None:
         super().__init__(kernel.span, kernel.block)
-        self.arch, self.orders, self.min_blocks = target.arch, dict(target.orders), kernel.min_blocks or 1
+        self.arch, self.orders = target.arch, dict(target.orders)
+        self.registers = register_budget(kernel.block[0] if kernel.block else ir.WARP, kernel.min_blocks or 1)
+        """How many each of the kernel's own threads may use."""
         self.start, self.stage_bytes = stage_memory(kernel)
         self.arrays: dict[object, ir.Array] = {}
         self.inputs: dict[ir.Source, ir.Var] = {}

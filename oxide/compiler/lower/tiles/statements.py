@@ -12,16 +12,16 @@ from oxide.compiler.analysis.ssa import UseDef
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir import tiles
 from oxide.compiler.ir.builder import freeze
-from oxide.compiler.ir.integers import Integer
-from oxide.compiler.ir.layouts import CHUNK, RegisterLayout, fragments
+from oxide.compiler.ir.layouts import CHUNK
 from oxide.compiler.ir.rewrite import with_bodies, with_operands
 from oxide.compiler.launch import BoxPlan
 from oxide.compiler.lower.tiles.pipelines import CommitGroups, Mbarriers
 from oxide.compiler.lower.tiles.products import TileProduct, suits_wgmma
+from oxide.compiler.lower.tiles.registers import TileRegisters
 from oxide.compiler.lower.tiles.sources import TileTarget
 from oxide.compiler.lower.tiles.stages import HOPPER, TileEmitter
-from oxide.compiler.operations.memory import wide_store
-from oxide.compiler.operations.tiles import JOIN_HALVES, MMA, PIPELINE, SPLIT_WORD
+from oxide.compiler.operations.matrices import wgmma_wait
+from oxide.compiler.operations.tiles import MMA, PIPELINE
 from oxide.compiler.types import Scalar
 
 
@@ -57,14 +57,12 @@ def _ran_out(close: tiles.PipelineStep, before: ir.Body) -> bool:
     return False
 
 
-class _TileLowering:
+class _TileLowering(TileRegisters):
     def __init__(self, kernel: ir.Function, target: TileTarget) -> None:
         statements = list(ir.walk(kernel.body))
         steps = [node for node in statements if isinstance(node, tiles.PipelineStep)]
-        self.b = b = TileEmitter(kernel, target)
+        super().__init__(b := TileEmitter(kernel, target))
         self.divisors = Divisibility(UseDef(kernel.body))
-        self.registers: dict[ir.Value, Sequence[ir.Value]] = {}
-        self.renamed: dict[ir.Value, ir.Value] = {}
         self.labels: dict[ir.Label, ir.Label] = {}
         self.casts: dict[ir.Value, ir.Value] = {}
         self.wgmmas = {node for node in statements if isinstance(node, tiles.Mma) and suits_wgmma(b, node)}
@@ -85,10 +83,6 @@ class _TileLowering:
     def suits_tma(self, step: tiles.PipelineStep) -> bool:
         windows = zip(step.pipeline.slots, step.origins, strict=False)
         return self.b.arch >= HOPPER and all(self.b.order(s).mappable and self.is_aligned(s, at) for s, at in windows)
-
-    def of(self, tile: ir.Value, layout: RegisterLayout | None) -> Sequence[ir.Value]:
-        """A value's registers. One that is not a tile has one."""
-        return self.registers.get(tile) or [tile] * (layout.size if layout else 1)
 
     def given(self, label: ir.Label, values: Iterable[ir.Value]) -> tuple[ir.Value, ...]:
         return tuple(x for to, value in zip(label.parameters, values, strict=True) for x in self.of(value, to.layout))
@@ -143,59 +137,19 @@ class _TileLowering:
         if isinstance(node, tiles.Mma) or (isinstance(node, tiles.PipelineStep) and node.op == "open"):
             b.call(MMA if isinstance(node, tiles.Mma) else PIPELINE)
         match node:
-            case tiles.Pack((result,)):
-                self.registers[result] = node.operands
-            case tiles.Unpack(_, (tile,)):
-                self.renamed.update(
-                    zip(node.results, self.registers.get(tile) or [tile] * len(node.results), strict=True)
-                )
-            case tiles.ConvertLayout((result,), (tile,)) if new := result.layout:
-                old = (isinstance(tile, ir.Var) and tile.layout) or new
-                halves = self.exchanged(old.renumbered(self.of(tile, old), old.by_rows()))
-                self.registers[result] = new.by_rows().renumbered(halves, new)
             case tiles.PipelineStep():
                 self.protocols[node.pipeline].step(node)
-            case tiles.LoadTile((result,)):
-                view, layout = b.view(node.tile), fragments(*node.tile.shape, node.tile.pipeline.consumers.warps)
-                self.registers[result] = [view.load(*at) for at in self.positions(layout, node.tile)]
-            case tiles.StoreTile(_, (tile,)):
-                b.held[node.tile.pipeline] = b.thread.like(0)
-                view, layout = b.view(node.tile), fragments(*node.tile.shape, node.tile.pipeline.consumers.warps)
-                values, kind = self.of(tile, layout), node.tile.element
-                b.sync("block")
-                for k, at in list(enumerate(self.positions(layout, node.tile)))[::2]:
-                    b.call(
-                        wide_store(kind, 2, shared_row=True), *values[k : k + 2], places=[view.place(*at, kind=kind)]
-                    )
-                b.proxy_fence()
-                b.sync("block")
             case tiles.Mma((result,)):
                 product = TileProduct(b, node, self.of, self.casts)
                 if node in self.wgmmas:
-                    product.issue()
+                    product.issue(ir.Const(1, Scalar.U32))
                     for fill in fills:
                         with b.at(fill.span):
                             self.protocols[fill.pipeline].step(fill)
-                    product.wait()
+                    b.call(wgmma_wait(0))
+                    product.pin(product.accumulator)
                 else:
                     product.by_warps()
                 self.registers[result] = product.result()
             case _:
-                raise AssertionError(f"a malformed {type(node).__name__}")
-
-    def positions(self, layout: RegisterLayout, tile: tiles.StagedTile) -> list[tuple[Integer, ...]]:
-        """Of each of this thread's elements, as a `StageView` takes them."""
-        thread = tile.pipeline.consumers.rank(self.b.thread)
-        (top, left), (down, across) = layout.of_warp(thread // ir.WARP), layout.within_warp(thread)
-        return [(top + row, left + (column & -8), down, across + column % 8) for row, column in layout.offsets]
-
-    def exchanged(self, halves: Sequence[ir.Value]) -> list[ir.Value]:
-        """Between runs of 2 halves and runs of 8, either way: four lanes transpose four words each."""
-        b = self.b
-        words = [Integer(b, b.apply(JOIN_HALVES, *halves[k : k + 2])) for k in range(0, len(halves), 2)]
-        for bit in (1, 2):
-            is_upper = (b.thread & bit).to(Scalar.BOOL)
-            for k in (k for k in range(len(words)) if not k & bit):
-                other = b.shuffle("shuffle_xor", is_upper.select(words[k], words[k | bit]), bit)
-                words[k], words[k | bit] = is_upper.select(other, words[k]), is_upper.select(words[k | bit], other)
-        return [half for word in words for half in b.call(SPLIT_WORD, word.value, kind=halves[0].type)]
+                self.move(node)

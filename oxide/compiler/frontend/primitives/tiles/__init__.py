@@ -1,4 +1,4 @@
-"""`oxide.experimental.tiles`. Importing the modules registers their handlers."""
+"""`ox.tiles`. Importing the modules registers their handlers."""
 
 from oxide.compiler.frontend.primitives.tiles import elementwise, pipelines, products, transfers
 

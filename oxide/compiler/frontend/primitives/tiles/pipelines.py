@@ -18,6 +18,7 @@ from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.loops import Fleeting
 from oxide.compiler.frontend.primitives.tiles import kinds, transfers
 from oxide.compiler.frontend.primitives.tiles.kinds import TileKind, TileShape, known
+from oxide.compiler.frontend.primitives.tiles.slots import slot_for
 from oxide.compiler.frontend.promotion import as_index, present
 from oxide.compiler.frontend.registry import method, primitive
 from oxide.compiler.frontend.values import Handle, Scope, Static, Tuple, Value, describe, integer
@@ -27,8 +28,6 @@ from oxide.compiler.ir.tiles import LoadTile, Pipeline, PipelineStep, StagedTile
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
 
-ELEMENTS = (Scalar.F16, Scalar.BF16, Scalar.F32)
-SIDE_STEP, LONGEST_SIDE = 16, 256
 _MOST_STAGES, _MOST_WINDOWS = 16, 4
 _OPEN = "the innermost open pipeline"
 _STILL = Tuple((integer(0), integer(0)))
@@ -71,19 +70,6 @@ def require_live(b: Builder, kind: Staged) -> None:
     if pipeline is None:
         message = "this SharedTile belongs to a pipeline's iteration that has ended"
         raise b.error("oxide-unsupported", message, "keep a copy in registers, from .load()")
-
-
-def slot_for(b: Builder, element: Scalar, shape: TileShape, what: str, array: ir.Array | None = None) -> TileSlot:
-    if element not in ELEMENTS:
-        fix = "use tiles.load and .astype(f16) in its place" if what == "a window" else "convert it with .astype(f16)"
-        raise b.error("oxide-type", f"{what} holds f16, bf16 or f32, not {element}", fix)
-    for length in map(known, shape):
-        if length is not None and not (0 < length <= LONGEST_SIDE and length % SIDE_STEP == 0):
-            message = f"each side of {what} is a multiple of {SIDE_STEP} up to {LONGEST_SIDE}, not {length}"
-            short = "round it up; what is past an array's edge reads as zero"
-            fix = short if length < LONGEST_SIDE else f"split it into several of at most {LONGEST_SIDE}"
-            raise b.error("oxide-type", message, fix)
-    return TileSlot(element, known(shape.rows) or SIDE_STEP, known(shape.columns) or SIDE_STEP, array)
 
 
 @primitive(tiles.window)

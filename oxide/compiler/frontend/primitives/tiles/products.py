@@ -5,7 +5,7 @@ from __future__ import annotations
 from oxide.compiler.frontend import comparison
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
-from oxide.compiler.frontend.primitives.tiles import kinds, pipelines
+from oxide.compiler.frontend.primitives.tiles import kinds, pipelines, slots
 from oxide.compiler.frontend.primitives.tiles.kinds import TileShape, known
 from oxide.compiler.frontend.promotion import present
 from oxide.compiler.frontend.registry import primitive
@@ -32,13 +32,13 @@ def _factor(b: Builder, value: Value) -> _Factor:
         pipelines.require_live(b, kind)
         return _Factor(kind.element, TileShape(*kind.sides(value)), value.leaves[0], (), kind.tile)
     tile = kinds.in_registers(b, value, "tiles.mma")
-    pipelines.slot_for(b, tile.element, TileShape(tile.shape.columns, tile.shape.columns), "a factor of tiles.mma")
+    slots.slot_for(b, tile.element, TileShape(tile.shape.columns, tile.shape.columns), "a factor of tiles.mma")
     return _Factor(*tile, None)
 
 
 def _stored(b: Builder, factor: _Factor) -> StagedTile:
     """Every warp needs all of the right factor, so one that is in registers goes through shared memory."""
-    slot = pipelines.slot_for(b, factor.element, factor.shape, "the right factor of tiles.mma")
+    slot = slots.slot_for(b, factor.element, factor.shape, "the right factor of tiles.mma")
     tile = StagedTile(pipelines.declare(b, (slot,), 1), 0)
     b.emit(StoreTile((), factor.registers, b.span, tile))
     return tile

@@ -1,26 +1,15 @@
-"""Tiles: small matrices that the threads of a block hold and work on together.
-
-The kernel declares a 1-D `block` of whole warps. Every thread of the block must reach each operation, with the same
-arguments. Which thread holds which element is the compiler's business.
-"""
+"""Tiles, and what is done with them in registers."""
 # mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar, overload
 
 from oxide.lang.marks import kernel_only, outside_kernel
 
-__all__ = [
-    "SharedTile", "Tile", "Window", "column_numbers", "full", "load", "map", "mma", "pipeline", "row_numbers", "store",
-    "where", "window", "zeros",
-]  # fmt: skip
-
 T = TypeVar("T")
 U = TypeVar("U")
-V = TypeVar("V")
-W = TypeVar("W")
 
 if TYPE_CHECKING:
     from oxide.lang.slices import MutSlice, MutSlice2D, Slice, Slice2D
@@ -165,47 +154,3 @@ def map(function: Callable[..., T], /, *operands: Operand) -> Tile[T]:
 @kernel_only
 def where(condition: Tile[Any] | bool, if_true: Operand, if_false: Operand, /) -> Tile[Any]:
     """One value or the other for each element, as `np.where`."""
-
-
-@kernel_only
-def mma(
-    a: SharedTile[T] | Tile[T],
-    b: SharedTile[T] | Tile[T],
-    accumulator: Tile[float] | None = None,
-    *,
-    tf32: bool = False,
-) -> Tile[float]:
-    """`a @ b + accumulator` in f32, on the tensor cores. It needs sm_80.
-
-    `a` and `b` both hold f16 or both bf16. With `tf32` they may hold f32, which is rounded to 10 bits of fraction.
-    """
-
-
-@kernel_only
-def window(array: Slice2D[T], origin: Pair, shape: Pair, step: Pair = (0, 0)) -> Window[T]:
-    """The rectangle of `shape` that starts at `origin + i * step` in iteration `i`. Outside the array it holds zeros.
-
-    The array is a read-only parameter of f16, bf16 or f32. Each side is a multiple of 16, up to 256.
-    """
-
-
-@overload
-def pipeline(a: Window[T], /, *, turns: int, stages: int = 3) -> Iterable[SharedTile[T]]: ...
-@overload
-def pipeline(
-    a: Window[T], b: Window[U], /, *, turns: int, stages: int = 3
-) -> Iterable[tuple[SharedTile[T], SharedTile[U]]]: ...
-@overload
-def pipeline(
-    a: Window[T], b: Window[U], c: Window[V], /, *, turns: int, stages: int = 3
-) -> Iterable[tuple[SharedTile[T], SharedTile[U], SharedTile[V]]]: ...
-@overload
-def pipeline(
-    a: Window[T], b: Window[U], c: Window[V], d: Window[W], /, *, turns: int, stages: int = 3
-) -> Iterable[tuple[SharedTile[T], SharedTile[U], SharedTile[V], SharedTile[W]]]: ...
-@kernel_only
-def pipeline(*windows: Any, turns: int, stages: int = 3) -> Any:
-    """For a `for` loop: each window's tile in shared memory, in each of `turns` iterations. It needs sm_80.
-
-    While the loop works on one stage, the other `stages - 1` are being filled.
-    """

@@ -1,0 +1,25 @@
+"""Which types and shapes a tile in shared memory may have."""
+
+from __future__ import annotations
+
+from oxide.compiler.frontend.builder import Builder
+from oxide.compiler.frontend.primitives.tiles.kinds import TileShape, known
+from oxide.compiler.ir import nodes as ir
+from oxide.compiler.ir.tiles import TileSlot
+from oxide.compiler.types import Scalar
+
+ELEMENTS = (Scalar.F16, Scalar.BF16, Scalar.F32)
+SIDE_STEP, LONGEST_SIDE = 16, 256
+
+
+def slot_for(b: Builder, element: Scalar, shape: TileShape, what: str, array: ir.Array | None = None) -> TileSlot:
+    if element not in ELEMENTS:
+        fix = "use tiles.load and .astype(f16) in its place" if what == "a window" else "convert it with .astype(f16)"
+        raise b.error("oxide-type", f"{what} holds f16, bf16 or f32, not {element}", fix)
+    for length in map(known, shape):
+        if length is not None and not (0 < length <= LONGEST_SIDE and length % SIDE_STEP == 0):
+            message = f"each side of {what} is a multiple of {SIDE_STEP} up to {LONGEST_SIDE}, not {length}"
+            short = "round it up; what is past an array's edge reads as zero"
+            fix = short if length < LONGEST_SIDE else f"split it into several of at most {LONGEST_SIDE}"
+            raise b.error("oxide-type", message, fix)
+    return TileSlot(element, known(shape.rows) or SIDE_STEP, known(shape.columns) or SIDE_STEP, array)

@@ -1,0 +1,74 @@
+"""Replaces each tile by its registers, and lowers the statements that only move them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from oxide.compiler.ir import nodes as ir
+from oxide.compiler.ir import tiles
+from oxide.compiler.ir.integers import Integer
+from oxide.compiler.ir.layouts import RegisterLayout, fragments
+from oxide.compiler.lower.tiles.stages import TileEmitter
+from oxide.compiler.operations.memory import wide_store
+from oxide.compiler.operations.tiles import JOIN_HALVES, SPLIT_WORD
+from oxide.compiler.types import Scalar
+
+
+class TileRegisters:
+    def __init__(self, b: TileEmitter) -> None:
+        self.b = b
+        self.registers: dict[ir.Value, Sequence[ir.Value]] = {}
+        self.renamed: dict[ir.Value, ir.Value] = {}
+        """The register that stands for each number that was taken out of a tile."""
+
+    def of(self, tile: ir.Value, layout: RegisterLayout | None) -> Sequence[ir.Value]:
+        """A value's registers. One that is not a tile has one."""
+        return self.registers.get(tile) or [tile] * (layout.size if layout else 1)
+
+    def move(self, node: ir.TileStatement) -> None:
+        """Any tile statement but a product or a step of a pipeline."""
+        b = self.b
+        match node:
+            case tiles.Pack((result,)):
+                self.registers[result] = node.operands
+            case tiles.Unpack(_, (tile,)):
+                self.renamed.update(
+                    zip(node.results, self.registers.get(tile) or [tile] * len(node.results), strict=True)
+                )
+            case tiles.ConvertLayout((result,), (tile,)) if new := result.layout:
+                old = (isinstance(tile, ir.Var) and tile.layout) or new
+                halves = self.exchanged(old.renumbered(self.of(tile, old), old.by_rows()))
+                self.registers[result] = new.by_rows().renumbered(halves, new)
+            case tiles.LoadTile((result,)):
+                view, layout = b.view(node.tile), fragments(*node.tile.shape, node.tile.pipeline.consumers.warps)
+                self.registers[result] = [view.load(*at) for at in self.positions(layout, node.tile)]
+            case tiles.StoreTile(_, (tile,)):
+                b.held[node.tile.pipeline] = b.thread.like(0)
+                view, layout = b.view(node.tile), fragments(*node.tile.shape, node.tile.pipeline.consumers.warps)
+                values, kind = self.of(tile, layout), node.tile.element
+                b.sync("block")
+                for k, at in list(enumerate(self.positions(layout, node.tile)))[::2]:
+                    b.call(
+                        wide_store(kind, 2, shared_row=True), *values[k : k + 2], places=[view.place(*at, kind=kind)]
+                    )
+                b.proxy_fence()
+                b.sync("block")
+            case _:
+                raise AssertionError(f"a malformed {type(node).__name__}")
+
+    def positions(self, layout: RegisterLayout, tile: tiles.StagedTile) -> list[tuple[Integer, ...]]:
+        """Of each of this thread's elements, as a `StageView` takes them."""
+        thread = tile.pipeline.consumers.rank(self.b.thread)
+        (top, left), (down, across) = layout.of_warp(thread // ir.WARP), layout.within_warp(thread)
+        return [(top + row, left + (column & -8), down, across + column % 8) for row, column in layout.offsets]
+
+    def exchanged(self, halves: Sequence[ir.Value]) -> list[ir.Value]:
+        """Between runs of 2 halves and runs of 8, either way: four lanes transpose four words each."""
+        b = self.b
+        words = [Integer(b, b.apply(JOIN_HALVES, *halves[k : k + 2])) for k in range(0, len(halves), 2)]
+        for bit in (1, 2):
+            is_upper = (b.thread & bit).to(Scalar.BOOL)
+            for k in (k for k in range(len(words)) if not k & bit):
+                other = b.shuffle("shuffle_xor", is_upper.select(words[k], words[k | bit]), bit)
+                words[k], words[k | bit] = is_upper.select(other, words[k]), is_upper.select(words[k | bit], other)
+        return [half for word in words for half in b.call(SPLIT_WORD, word.value, kind=halves[0].type)]
