@@ -42,11 +42,15 @@ def _times(kernels: list[ir.Function], refused: bool) -> tuple[list[float], list
 
 
 def run() -> list[Result]:
-    proofs, warm, calls = _times([subject(kernel) for kernel in textbook.kernels().values()], refused=False)
+    kernels = textbook.kernels()
     with tempfile.TemporaryDirectory() as folder:
-        refusals, _, more_calls = _times(
-            [subject(twin) for twin in textbook.twins(Path(folder)).values()], refused=True
-        )
+        twins = {name: subject(twin) for name, twin in textbook.twins(Path(folder)).items()}
+    irregular = [name for name, kernel in kernels.items() if kernel.__module__.endswith(textbook.ARITHMETIC.stem)]
+    regular = [name for name in kernels if name not in irregular]
+    proofs, warm, calls = _times([subject(kernels[name]) for name in regular], refused=False)
+    refusals, _, more_calls = _times([twins[name] for name in regular], refused=True)
+    hard_proofs, _, _ = _times([subject(kernels[name]) for name in irregular], refused=False)
+    hard_refusals, _, _ = _times([twins[name] for name in irregular], refused=True)
     return [
         Result(f"median proof of {len(proofs)} textbook kernels", statistics.median(proofs), "s", limit=0.1),
         Result("slowest proof", max(proofs), "s", limit=2),
@@ -54,4 +58,7 @@ def run() -> list[Result]:
         Result("slowest refusal", max(refusals), "s", limit=2),
         Result("median verdict from a warm cache", statistics.median(warm), "s", statistics.median(proofs), "cold"),
         Result("proofs and solver calls on a warm cache", calls + more_calls, "calls", limit=0),
+        Result(f"median proof of {len(irregular)} with hard indices", statistics.median(hard_proofs), "s", limit=0.1),
+        Result("slowest proof of those", max(hard_proofs), "s", limit=3),
+        Result("slowest refusal of their twins", max(hard_refusals), "s", limit=3),
     ]

@@ -1,8 +1,8 @@
-"""Kernels from the textbooks, which the race prover must accept with nothing declared but `block=` and `requires=`.
+"""Kernels from the textbooks, which the race prover must accept with only their launches declared.
 
-They are in the `textbook_*` modules, which mypy can check like any user's. One line of each kernel ends in
-`# fault: CODE`. With that code in the line's place the kernel has a race: that is its twin. This module makes the
-twins, and gives each kernel a small launch and NumPy's answer to it.
+They are in the `textbook_*` modules and `irregular_arithmetic`, which mypy can check like any user's. One line of each
+kernel ends in `# fault: CODE`. With that code in the line's place the kernel has a race: that is its twin. This module
+makes the twins, and gives each kernel a small launch and NumPy's answer to it.
 """
 
 import copy
@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-MODULES = sorted(Path(__file__).parent.glob("textbook_*.py"))
+ARITHMETIC = Path(__file__).parent / "irregular_arithmetic.py"
+MODULES = [*sorted(Path(__file__).parent.glob("textbook_*.py")), ARITHMETIC]
 
 
 def with_faults(source: str) -> str:
@@ -247,9 +248,64 @@ def _clusters() -> dict[str, Case]:
     }
 
 
+def _orders() -> dict[str, Case]:
+    a, x, wide = _ints(11, 14), _ints(120), _ints(8, 12)
+
+    def moved(grid: int, block: int, sizes: tuple[int, ...], expected: Any) -> Case:
+        return Case(grid, block, (x, _zeros(expected.size), *sizes), expected.ravel())
+
+    pitched = np.pad(np.pad(x.reshape(6, 4, 5), ((0, 0), (0, 0), (0, 2))).reshape(6, 28), ((0, 0), (0, 3)))
+    windows = np.lib.stride_tricks.sliding_window_view(x.reshape(6, 4, 5), (2, 2), (1, 2))
+    return {
+        "tiles_in_groups": Case(13, (4, 4), (a, _zeros(11, 14)), a),
+        "groups_of_any_size": Case(12, (4, 4), (a.ravel(), _zeros(154), 11, 14, 2), a.ravel()),
+        "persistent_groups": Case(5, 8, (a, _zeros(11, 14), 2), a),
+        "serpentine_groups": Case(154, 1, (a, _zeros(11, 14)), a),
+        "diagonal_transpose": Case((3, 2), (4, 4), (wide.ravel(), _zeros(96), 8, 12), wide.T.ravel()),
+        "channels_last": moved(2, 16, (3, 4, 5), x.reshape(2, 3, 4, 5).transpose(0, 2, 3, 1)),
+        "permute_five_axes": moved(4, 32, (2, 3, 2, 5, 2), x.reshape(2, 3, 2, 5, 2).transpose(3, 1, 4, 0, 2)),
+        "reverse_axes": moved(4, 32, (4, 5, 6), x.reshape(4, 5, 6).T),
+        "into_a_pitched_volume": moved(2, 16, (4, 5, 7, 31), pitched),
+        "im2col": moved(2, 16, (72, 2, 3, 4), windows.transpose(0, 3, 4, 1, 2)),
+        "pixel_shuffle": moved(2, 32, (3, 5, 2), x.reshape(2, 2, 2, 3, 5).transpose(0, 3, 1, 4, 2)),
+        "into_tiles": moved(2, 32, (12, 2), x.reshape(5, 2, 6, 2).transpose(0, 2, 1, 3)),
+        "fftshift": moved(2, 32, (4, 5), np.fft.fftshift(x.reshape(6, 4, 5), (1, 2))),
+        "unsigned_rotation": moved(4, 32, (120, 247), np.roll(x, -247)),
+        "into_planes": Case(2, 16, (x[:96], _zeros(96), 32), x[:96].reshape(32, 3).T.ravel()),
+        "unguarded_transpose": moved(15, 8, (10, 12), x.reshape(10, 12).T),
+        "unsigned_flip": Case((3, 3), (4, 4), (x, _zeros(120), 10, 12), x.reshape(10, 12)[::-1].ravel()),
+        "two_steps_for_each_thread": Case(
+            (2, 3), (4, 2), (x, _zeros(108), 6, 16, 18), np.pad(x[:96].reshape(6, 16), ((0, 0), (0, 2))).ravel()
+        ),
+    }
+
+
+def _triangles_and_butterflies() -> dict[str, Case]:
+    x, square, stack, eliminated = _ints(64), _ints(7, 7), _ints(3, 7, 7), _ints(21, 21)
+    pairs, fours = x.reshape(-1, 2, 4), x.reshape(-1, 4, 2)
+    butterflies = np.stack([pairs[:, 0] + pairs[:, 1], pairs[:, 0] - pairs[:, 1]], 1).ravel()
+    hadamard, strict = np.kron([[1, 1], [1, -1]], [[1, 1], [1, -1]]), np.triu_indices(7, 1)
+    eliminated[6:, 6:] -= np.outer(eliminated[6:, 5], eliminated[5, 6:])
+    return {
+        "condensed_distances": Case((2, 2), (4, 4), (x[:7], _zeros(21)), abs(x[:7, None] - x[:7])[strict]),
+        "upper_triangle_by_rows": Case(3, 4, (square, _zeros(28)), square[np.triu_indices(7)]),
+        "unsigned_upper_triangle": Case((2, 2), (4, 4), (square.ravel(), _zeros(21), 7), square[strict]),
+        "lower_triangles": Case(
+            (2, 2, 3), (4, 4), (stack.ravel(), _zeros(84), 7), stack[:, np.tri(7, dtype=bool)].ravel()
+        ),
+        "unsigned_segmented_scan": Case(2, 32, (x, _zeros(64), 8), x.reshape(8, 8).cumsum(1).ravel()),
+        "unsigned_merge_step": Case(2, 16, (x.copy(), 4), np.sort(pairs, axis=1).ravel()),
+        "walsh_radix_four": Case(2, 8, (x.copy(), 2), (hadamard @ fours).ravel()),
+        "butterfly_by_shifts": Case(2, 16, (x.copy(), 2), butterflies),
+        "butterfly_by_masks": Case(2, 16, (x.copy(), 4), butterflies),
+        "clipped_tiles": Case((2, 2), (4, 4), (_zeros(441), 21, 3), np.pad(np.ones((15, 15)), 3).ravel()),
+        "clipped_tiles_of_a_fixed_size": Case((2, 2), (8, 4), (_ints(21, 21).ravel(), 21, 5), eliminated.ravel()),
+    }
+
+
 @functools.cache
 def _cases() -> dict[str, Case]:
-    return _clusters() | _reductions() | _networks() | _tiles() | _indexing()
+    return _clusters() | _reductions() | _networks() | _tiles() | _indexing() | _orders() | _triangles_and_butterflies()
 
 
 def case(name: str) -> Case:

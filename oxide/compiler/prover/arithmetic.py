@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from oxide.compiler.analysis.intervals import EXACT
@@ -66,7 +67,16 @@ def wrap(a: Term, kind: Scalar) -> Term:
     if kind.low <= a.low and a.high <= kind.high:
         return a
     shift = kind.wrap(a.low) - a.low
-    return a + shift if a.high + shift <= kind.high else atom("wrap", (a,), kind.low, kind.high, kind)
+    if a.high + shift <= kind.high:
+        return a + shift
+    return atom("wrap", (a,), kind.low, (kind.high + 1) // 2 if not kind.low and is_power(a) else kind.high, kind)
+
+
+def unsigned(a: Term, kind: Scalar) -> Term:
+    """`a` if it is not negative, and otherwise its value in an unsigned type. It is `wrap` with no overflow upwards."""
+    if a.low >= 0 or a.high <= kind.high:
+        return a if a.low >= 0 else wrap(a, kind)
+    return atom("unsigned", (a,), 0, a.high, kind)
 
 
 def minimum(a: Term, b: Term) -> Term:
@@ -100,15 +110,27 @@ def is_power(term: Term) -> bool:
             return len(term.args) == 1 and is_power(const(term.data[0])) and is_power(term.args[0])
         case "mul" | "floordiv" | "min":
             return all(map(is_power, term.args))
+        case "wrap":
+            return term.low == 0 and is_power(term.args[0])
     return term.op == "pow2"
+
+
+def unit(term: Term) -> Term:
+    """A factor of a polynomial that is zero or a power of two, the greatest that can be seen."""
+    parts = monomials(term)
+    shared = functools.reduce(operator.and_, (Counter(terms.factors(part)) for part in parts or [ONE]))
+    scale = math.gcd(*parts.values())
+    return terms.product([*filter(is_power, shared.elements())]) * (scale & -scale)
 
 
 def _interleaved(a: Term, b: Term) -> bool:
     """Whether one operand lies wholly in low bits that are zero in the other."""
-    return any(
-        low.low >= 0 and all(factor % (1 << low.high.bit_length()) == 0 for factor in monomials(high).values())
-        for low, high in ((a, b), (b, a))
-    )
+    for low, high in ((a, b), (b, a)):
+        if low.low >= 0 and all(factor % (1 << low.high.bit_length()) == 0 for factor in monomials(high).values()):
+            return True
+        if low.op == "mod" and is_power(bit := low.args[1]) and terms.quotient(unit(high), bit) * bit is unit(high):
+            return True
+    return False
 
 
 def _bitwise(op: str, a: Term, b: Term) -> Term:
@@ -127,8 +149,18 @@ def bit_and(a: Term, b: Term) -> Term:
     if b.is_const and b.low < 0 and b.low.bit_count() == 1:
         return floordiv(a, -b) * -b
     for value, mask in ((a, b), (b, a)):
+        if mask.op == "wrap" and value.low >= 0 and value.high < 1 << mask.data.bits - (mask.low < 0):
+            # The value has no bit among those that wrapping changes.
+            return bit_and(value, mask.args[0])
         if not mask.is_const and is_power(mask + 1):
             return terms.ite(mask < 0, value, mod(value, mask + 1))
+        if not mask.is_const and is_power(-mask):
+            return floordiv(value, -mask) * -mask
+        if mask.op == "wrap" and mask.low == 0 and (is_power(mask.args[0] + 1) or is_power(-mask.args[0])):
+            return wrap(bit_and(value, mask.args[0]), mask.data)
+        for kind in (Scalar.U32, Scalar.U64) if mask.op == "sum" and mask.low >= 0 else ():
+            if mask.high <= kind.high and is_power(bit := -mask + kind.high + 1):
+                return wrap(bit_and(value, -bit), kind)
     return ZERO if _interleaved(a, b) else _bitwise("and", a, b)
 
 
@@ -190,7 +222,7 @@ _REBUILD: dict[str, Callable[..., Term]] = {
     "bit_count": bit_count,
     "bit_length": bit_length,
 }
-_WITH_DATA: dict[str, Callable[..., Term]] = {"wrap": wrap, "reverse": reverse, "lookup": lookup}
+_WITH_DATA: dict[str, Callable[..., Term]] = {"wrap": wrap, "unsigned": unsigned, "reverse": reverse, "lookup": lookup}
 
 
 def rebuild(term: Term, arguments: Iterable[Term]) -> Term:
@@ -201,7 +233,7 @@ def rebuild(term: Term, arguments: Iterable[Term]) -> Term:
         case "apply":
             symbol: Symbol = term.data
             return symbol(*arguments)
-        case "wrap" | "reverse" | "lookup":
+        case "wrap" | "unsigned" | "reverse" | "lookup":
             return _WITH_DATA[term.op](*arguments, term.data)
     return _REBUILD[term.op](*arguments)
 

@@ -41,6 +41,8 @@ def _evaluate(term: Term, arguments: Sequence[Grid]) -> Any:
             return sum(factor * argument for factor, argument in zip(term.data, arguments, strict=True))
         case "wrap":
             return (arguments[0] - term.data.low) % (1 << term.data.bits) + term.data.low
+        case "unsigned":
+            return np.where(arguments[0] < 0, arguments[0] % (1 << term.data.bits), arguments[0])
         case "reverse":
             return sum((arguments[0] >> bit & 1) << (term.data - 1 - bit) for bit in range(term.data))
         case "lookup":

@@ -23,6 +23,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.prover import arithmetic, terms
 from oxide.compiler.prover.arithmetic import Substitution
 from oxide.compiler.prover.operations import Values, ingredients
+from oxide.compiler.prover.overflow import greatest
 from oxide.compiler.prover.terms import Symbol, Term, const
 from oxide.compiler.prover.world import bounds_under
 from oxide.compiler.types import Scalar
@@ -171,7 +172,8 @@ class Induction:
             bound = -rest.low // abs(factor)
             ends = (sign * start.low, sign * max(start.high, bound + step.high))
             reached = Symbol("reached", "iteration", min(ends), max(ends))
-            reached.size = terms.total((1, self._overflow.size(term)) for term in (start, rest, step))
+            size = self._overflow.size
+            reached.size = greatest(size(start), size(rest) + size(step))
             tested = Substitution({one.current: reached()}, self._overflow.wrap)(test.args[0])
             if self._overflow.fits(reached(), one.variable.type) and tested is rest + reached() * factor:
                 last = max((bound - start.low) // step.low + 1, 0)

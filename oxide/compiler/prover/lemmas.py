@@ -7,16 +7,16 @@ always right, and "satisfiable" is right once the model's value for every atom i
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from oxide.compiler.prover import arithmetic, terms
 from oxide.compiler.prover.terms import ONE, TRUE, ZERO, Term, all_of, const, equal, implies, monomials
 
-_FIRST_PRODUCTS = 24
-_MOST_PRODUCTS = 96
 _MOST_BITS = 12
 _MOST_ENTRIES = 1024
 
@@ -41,12 +41,33 @@ def _from_and(atom: Term, both: Term) -> Term:
     return equal(atom, both if atom.op == "and" else atom.args[0] + atom.args[1] - both * (1 if atom.op == "or" else 2))
 
 
+def divides(divisor: Term, term: Term) -> bool:
+    """Whether a small constant divides a polynomial whatever its atoms are, as 2 does `i * (i + 1)`.
+
+    A polynomial of degree `d` in `x` is a sum of multiples of `comb(x, k)` for `k` up to `d`, and the multiples are
+    differences of its values at 0 to `d`. So it is enough to try those values, for each atom.
+    """
+    parts = [(factor, Counter(terms.factors(part))) for part, factor in monomials(term).items()]
+    degrees = functools.reduce(operator.or_, (powers for _, powers in parts), Counter[Term]())
+    if not divisor.is_const or divisor.low < 2 or max(degrees.values(), default=0) < 2:
+        return False
+    if math.prod(degree + 1 for degree in degrees.values()) > _MOST_ENTRIES:
+        return False
+    for point in itertools.product(*(range(degree + 1) for degree in degrees.values())):
+        at = dict(zip(degrees, point, strict=True))
+        if sum(factor * math.prod(at[x] ** n for x, n in powers.items()) for factor, powers in parts) % divisor.low:
+            return False
+    return True
+
+
 def definition(atom: Term) -> Term:
     """What an atom is, in terms of simpler ones."""
     a, b = (atom.args[0], atom.args[-1]) if atom.args else (atom, atom)
     match atom.op:
         case "floordiv":
             rest = a - b * atom
+            if divides(b, a):
+                return equal(rest, 0)
             up = implies(b > 0, (rest >= 0) & (rest < b))
             if b.low > 0:
                 return up
@@ -56,6 +77,8 @@ def definition(atom: Term) -> Term:
         case "wrap":
             modulus = const(1 << atom.data.bits)
             return equal(atom, a - modulus * arithmetic.floordiv(a - atom.data.low, modulus))
+        case "unsigned":
+            return terms.ite(a >= 0, equal(atom, a), equal(atom, arithmetic.wrap(a, atom.data)))
         case "min":
             return terms.ite(a <= b, equal(atom, a), equal(atom, b))
         case "bit_length":
@@ -67,7 +90,9 @@ def definition(atom: Term) -> Term:
             value, bit = (a, b) if arithmetic.is_power(b) else (b, a)
             return equal(atom, bit * arithmetic.mod(arithmetic.floordiv(value, bit), const(2)))
         case "and":
-            return all_of(implies(operand >= 0, (atom >= 0) & (atom <= operand)) for operand in (a, b))
+            bounds = all_of(implies(operand >= 0, (atom >= 0) & (atom <= operand)) for operand in (a, b))
+            fields = [(low, unit) for low, high in ((a, b), (b, a)) if not (unit := arithmetic.unit(high)).is_const]
+            return bounds & all_of(implies((low >= 0) & (low < unit), equal(atom, 0)) for low, unit in fields)
         case "or" | "xor":
             return _from_and(atom, arithmetic.bit_and(a, b))
     return TRUE
@@ -134,15 +159,15 @@ def relations(atoms: Iterable[Term]) -> Iterator[Term]:
         yield from itertools.starmap(_related, itertools.combinations(family[:16], 2))
 
 
-def _quotients(atoms: Iterable[Term]) -> list[Term]:
+def quotients(atoms: Iterable[Term]) -> list[Term]:
     return [atom for atom in atoms if atom.op == "floordiv" and not atom.args[1].is_const][:24]
 
 
 def divisions(atoms: Iterable[Term]) -> Iterator[Term]:
     """Lemmas on the digits of one number in a mixed base: dividing by `b * c` is dividing by `b`, and then by `c`."""
-    for fine, coarse in itertools.permutations(_quotients(atoms), 2):
+    for fine, coarse in itertools.permutations(quotients(atoms), 2):
         (a, b), (whole, both) = fine.args, coarse.args
-        c = _quotient(both, b)
+        c = terms.quotient(both, b)
         if b * c is not both or c is ONE:
             continue
         if a is whole:
@@ -151,87 +176,6 @@ def divisions(atoms: Iterable[Term]) -> Iterator[Term]:
             digit = arithmetic.floordiv(whole, b)
             same = equal(fine, arithmetic.mod(digit, c)) & equal(coarse, arithmetic.floordiv(digit, c))
             yield implies((b > 0) & (c > 0), same)
-
-
-def _primitive(term: Term) -> Term:
-    """A polynomial without its common factor, and with a fixed sign."""
-    parts = monomials(term)
-    leading = next((factor for part, factor in parts.items() if part is not ONE), 0)
-    divisor = math.gcd(*parts.values()) * (1 if leading > 0 else -1)
-    return terms.polynomial({part: factor // divisor for part, factor in parts.items()}) if leading else ZERO
-
-
-def _cofactor(monomial: Term, divisor: Term) -> Term | None:
-    have, need = Counter(terms.factors(monomial)), Counter(terms.factors(divisor))
-    return None if need - have else terms.product(list((have - need).elements()))
-
-
-def _quotient(term: Term, divisor: Term) -> Term:
-    """The part of a polynomial that is a multiple of `divisor`, divided by it."""
-    leading, scale = max(monomials(divisor).items(), key=lambda item: len(terms.factors(item[0])))
-    parts = ((_cofactor(part, leading), factor) for part, factor in monomials(term).items() if factor % scale == 0)
-    return terms.total((factor // scale, rest) for rest, factor in parts if rest)
-
-
-def _strides(term: Term) -> Iterator[Term]:
-    """What may be the length of a row, in a polynomial that is a flat index."""
-    coefficients: dict[Term, list[tuple[int, Term]]] = {}
-    for monomial, factor in monomials(term).items():
-        varying = [atom for atom in terms.factors(monomial) if terms.varies(atom)]
-        fixed = [atom for atom in terms.factors(monomial) if not terms.varies(atom)]
-        if varying:
-            coefficients.setdefault(terms.product(varying), []).append((factor, terms.product(fixed)))
-        if monomial.op == "mul":
-            yield from fixed or sorted(varying, key=effort)[:1]
-    yield from (_primitive(terms.total(parts)) for parts in coefficients.values())
-
-
-def _without_constant(term: Term) -> Term:
-    return _primitive(term - monomials(term).get(ONE, 0))
-
-
-def _factorings(term: Term, found: dict[tuple[Term, Term], None], most: int) -> None:
-    """Add each way to read a polynomial as `stride * rows + rest`, and then likewise `rows` and `rest`."""
-    if not any(monomial.op == "mul" for monomial in monomials(term)):
-        return
-    readings = [(stride, _quotient(term, stride)) for stride in dict.fromkeys(_strides(term)) if not stride.is_const]
-    # The innermost stride is a factor of the most monomials.
-    for stride, rows in sorted(readings, key=lambda reading: -len(monomials(reading[1]))):
-        if rows.is_const or (stride, _primitive(rows)) in found or len(found) > most:
-            continue
-        found[stride, _primitive(rows)] = found[stride, _without_constant(rows)] = None
-        _factorings(rows, found, most)
-        _factorings(term - stride * rows, found, most)
-
-
-def first_products(formula: Term, seen: Sequence[Term]) -> list[tuple[Term, Term]]:
-    """The products whose signs settle most questions: in the equations asserted outright, and in like divisions."""
-    found: dict[tuple[Term, Term], None] = {}
-    for test in terms.conjuncts(formula):
-        if test.op == "eq":
-            _factorings(test.args[0], found, _FIRST_PRODUCTS)
-    pairs = itertools.combinations(_quotients(seen), 2)
-    differences = ((x.args[1], x - y) for x, y in pairs if x.args[1] is y.args[1])
-    return [*found, *itertools.islice(differences, _FIRST_PRODUCTS)]
-
-
-def more_products(seen: Sequence[Term]) -> list[tuple[Term, Term]]:
-    """Each monomial, the products in every comparison, and the differences between multiples of one stride."""
-    found: dict[tuple[Term, Term], None] = {}
-    products = [term for term in seen if term.op == "mul"]
-    for monomial in products:
-        found.update(((atom, _quotient(monomial, atom)), None) for atom in monomial.args)
-    for term in seen:
-        if term.op in ("eq", "le"):
-            _factorings(term.args[0], found, _MOST_PRODUCTS)
-    rows: dict[Term, list[Term]] = {}
-    for stride, multiple in found:
-        rows.setdefault(stride, []).append(multiple)
-    squares = [term.args[0] for term in products if term.args == (term.args[0],) * 2]
-    pairs = [(x + y, x - y) for x, y in itertools.combinations(squares, 2)]
-    for stride, multiples in rows.items():
-        pairs += [(stride, _primitive(x - y)) for x, y in itertools.combinations(multiples[:12], 2)]
-    return list(dict.fromkeys([*found, *(pair for pair in pairs if not pair[1].is_const)]))[: 4 * _MOST_PRODUCTS]
 
 
 def pivots(term: Term) -> list[Term]:

@@ -31,10 +31,37 @@ def _ordinary(size: Term) -> int:
     return sum(factor * _ORDINARY ** len(terms.factors(part)) for part, factor in terms.monomials(size).items())
 
 
-def _either(*sizes: Term) -> Term:
+def greatest(*sizes: Term) -> Term:
     """A polynomial that is no less than any of these."""
     parts = [terms.monomials(size) for size in sizes]
     return terms.polynomial({monomial: max(part.get(monomial, 0) for part in parts) for p in parts for monomial in p})
+
+
+def _congruent(term: Term, kind: Scalar) -> Term:
+    """A polynomial with the same low bits, in which no factor is wrapped but `1 << count`, which that makes smaller."""
+
+    def plain(atom: Term) -> Term:
+        atom = atom.args[0] if atom.op == "wrap" and atom.data is kind else atom
+        return arithmetic.wrap(atom, kind) if atom.op == "pow2" else atom
+
+    parts = terms.monomials(term).items()
+    return terms.total((n, functools.reduce(operator.mul, map(plain, terms.factors(x)), terms.ONE)) for x, n in parts)
+
+
+def _without_multiples(term: Term) -> list[Term]:
+    """Polynomials of which one equals this one, with a product `a // b * b` in it replaced, or none if it has none.
+
+    The product is `a - a % b`, unless `b` is 0.
+    """
+    for part in terms.monomials(term):
+        for atom in terms.factors(part):
+            if atom.op == "floordiv" and not (divisor := atom.args[1]).is_const:
+                scale = terms.quotient(term, atom * divisor)
+                if len(terms.monomials(divisor)) == 1 and scale is not terms.ZERO:
+                    rest = term - scale * atom * divisor
+                    exact = rest + scale * (atom.args[0] - arithmetic.mod(*atom.args))
+                    return [exact, rest] if divisor.low <= 0 <= divisor.high else [exact]
+    return []
 
 
 class Overflow:
@@ -43,10 +70,36 @@ class Overflow:
     def __init__(self) -> None:
         self._assumed: dict[Term, int] = {}
         self._sizes: dict[Term, Term] = {}
+        self._differences: dict[Term, tuple[Term, Term]] = {}
+        """For an unsigned value that may have wrapped: a condition, and a simpler term that it equals under that."""
 
     def wrap(self, term: Term, kind: Scalar) -> Term:
         """`term` as a value of this type."""
-        return term if self.fits(term, kind) else arithmetic.wrap(term, kind)
+        if term.op != "wrap" and self.fits(term, kind):
+            return term
+        if kind.bits < 32:
+            return arithmetic.wrap(term, kind)
+        if self.fits(plain := _congruent(term, kind), kind):
+            return plain
+        return arithmetic.wrap(term, kind) if kind.low else self._unsigned(plain, kind)
+
+    def _unsigned(self, term: Term, kind: Scalar) -> Term:
+        """`term` in an unsigned type, where a difference that is negative wraps in the smallest launch.
+
+        That is modelled, and only overflow upwards is assumed away. A value that is made from such a difference, as
+        `(n - 1) // 2 + i` is, can be assumed to fit only where the difference is not negative.
+        """
+        condition, plain = terms.TRUE, term
+        if inner := [atom for atom in terms.subterms([term]) if atom in self._differences]:
+            condition = terms.all_of(self._differences[atom][0] for atom in inner)
+            plain = arithmetic.Substitution({atom: self._differences[atom][1] for atom in inner})(term)
+        if not self.at_most(plain, kind.high):
+            return arithmetic.wrap(term, kind)
+        value = terms.ite(condition, arithmetic.unsigned(plain, kind), arithmetic.wrap(term, kind))
+        if value.op in ("wrap", "unsigned", "ite"):
+            self._differences[value] = condition & (plain >= 0), plain
+            self._sizes[value] = const(min(value.high, kind.high))
+        return value
 
     def fits(self, term: Term, kind: Scalar) -> bool:
         if kind.low <= term.low and term.high <= kind.high:
@@ -79,9 +132,9 @@ class Overflow:
                 symbol: Symbol = term.data
                 return symbol.size
             case "sum":
-                return terms.total(zip(map(abs, term.data), sizes, strict=True))
+                return self._least(terms.total(zip(map(abs, term.data), sizes, strict=True)), term)
             case "mul":
-                return functools.reduce(operator.mul, sizes)
+                return self._least(functools.reduce(operator.mul, sizes), term)
             case "floordiv":
                 return sizes[0]
             case "mod":
@@ -89,17 +142,23 @@ class Overflow:
             case "min" if term.low >= 0:
                 return min(sizes, key=_ordinary)
             case "min" | "ite":
-                return _either(*sizes)
+                return greatest(*sizes)
             case "and" | "or" | "xor":
                 return (sizes[0] + sizes[1]) * 2
         return None
+
+    def _least(self, size: Term, term: Term) -> Term:
+        """A size of a polynomial, or a smaller one that it has once `a // b * b` is read as `a - a % b`."""
+        if not (found := _without_multiples(term)):
+            return size
+        return min(size, greatest(*map(self.size, found)), key=_ordinary)
 
     def limits(self) -> tuple[Limit, ...]:
         """The assumptions so far, gathered into one test for each bound."""
         found = []
         for most in sorted(set(self._assumed.values())):
             sizes = [size for size, bound in self._assumed.items() if bound == most]
-            merged = _either(*sizes)
+            merged = greatest(*sizes)
             for size in [merged] if _ordinary(merged) <= math.isqrt(most) else sizes:
                 parts = terms.monomials(size).items()
                 rows = tuple((n, tuple(atom.data.origin for atom in terms.factors(part))) for part, n in parts)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Iterator, Sequence
 
 from oxide.compiler.prover import terms
 from oxide.compiler.prover.arithmetic import Substitution
@@ -11,6 +12,8 @@ from oxide.compiler.prover.terms import FALSE, ONE, Symbol, Term, all_of, conjun
 from oxide.compiler.prover.world import bounds_under
 
 _ROUNDS = 4
+_DRAWS = 128
+_EARLY = 63
 
 
 def _digits(test: Term) -> Term:
@@ -69,6 +72,32 @@ def simplify(formula: Term, shown: Sequence[Term]) -> tuple[Term, Sequence[Term]
         formula = replace(formula)
         shown = shown if formula is FALSE else [replace(term) for term in shown]
     return formula, shown
+
+
+def with_small_sizes(formula: Term, shown: Sequence[Term]) -> Iterator[tuple[Term, Sequence[Term]]]:
+    """Stronger formulas, in each of which the launch's sizes that are multiplied or divided by are small constants.
+
+    That leaves most queries linear, or with few values to try. The sizes are drawn at random, but alike on every run.
+    """
+    found = list(terms.subterms([formula]))
+    roots = [term for term in found if term.op == "mul"]
+    roots += [term.args[1] for term in found if term.op in ("floordiv", "mod")]
+    sizes = terms.ordered(term for term in terms.subterms(roots) if _is_variable(term) and term.data.kind == "launch")
+    places = (term for term in terms.subterms(roots) if _is_variable(term) and terms.varies(term))
+    early = {place: _within(place.data, place.low, min(place.high, place.low + _EARLY)) for place in places}
+    required = all_of(test for test in conjuncts(formula) if not terms.varies(test))
+    divisors = {term.args[1].low for term in found if term.op in ("floordiv", "mod") and term.args[1].is_const}
+    draw, tried = random.Random(0), set()
+    for attempt in range(_DRAWS if sizes else 0):
+        scales = [1, *sorted(divisors), *([2, 4, 8, 16, 32] if attempt > _DRAWS // 16 else [])]
+        choices = (draw.choice(scales) * draw.choice((1, 2, 2, 3, 3, 4, 5)) for _ in sizes)
+        values = tuple(min(max(choice, size.low), size.high) for size, choice in zip(sizes, choices, strict=True))
+        if values in tried or any(size.data.power and n.bit_count() > 1 for size, n in zip(sizes, values, strict=True)):
+            continue
+        tried.add(values)
+        replace = Substitution(early | dict(zip(sizes, map(terms.const, values), strict=True)))
+        if replace(required) is not FALSE:
+            yield simplify(replace(formula), [replace(term) for term in shown])
 
 
 def in_small_launches(formula: Term, shown: Sequence[Term]) -> tuple[Term, Sequence[Term]]:

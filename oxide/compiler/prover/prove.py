@@ -17,7 +17,9 @@ from oxide.compiler.prover.queries import Queries, Query
 from oxide.compiler.prover.relevance import Relevance, Touch, grouped, may_conflict, writes
 from oxide.compiler.prover.terms import FALSE, ONE, Symbol, Term
 from oxide.compiler.prover.trace import MOST_UNROLLED, MemoryOp, Trace, UnrollLimit, requirement, split_clocks, trace
-from oxide.compiler.prover.verdicts import Conflict, Doubt, Limit, RaceSide, Scenario, Verdict
+from oxide.compiler.prover.verdicts import Conflict, Doubt, RaceSide, Scenario, Verdict
+from oxide.compiler.prover.weakening import Weakening, weakenings
+from oxide.compiler.prover.work import OutOfWork
 from oxide.compiler.prover.world import World
 
 if TYPE_CHECKING:
@@ -25,6 +27,11 @@ if TYPE_CHECKING:
 
 _BUDGET = 2_000_000
 """The work that one pair of statements may take."""
+_WORK_WITH_LESS = 2 * _BUDGET
+"""The work after which no further weaker requirement is tried."""
+_MOST_WEAKENINGS = 64
+_MOST_SAMPLES = 24
+"""At how many small sizes in all to look for a race, in queries that are too hard with the sizes unknown."""
 _WORK_PER_STEP = 100
 _WORK_PER_PAIR = 500
 _WORK_PER_TERM = 40
@@ -39,12 +46,27 @@ _DEPTHS = (2, 6, MOST_UNROLLED)
 def prove(relevance: Relevance, scenario: Scenario) -> Verdict:
     with interrupts.deferred():
         prover = Prover(relevance, scenario)
-        try:
-            refusal = prover.refusal()
-            return Verdict(refusal, () if refusal else prover.limits())
-        finally:
-            # This runs z3's finalizers, which the collector would run at any time, since the prover is in a cycle.
-            prover._context = None
+        verdict = prover.verdict()
+        if verdict.refusal and prover.may_do_with_less(verdict.refusal):
+            return _with_less(relevance, scenario, prover.requirement, verdict.refusal) or verdict
+        return verdict
+
+
+def _with_less(relevance: Relevance, scenario: Scenario, requirement: Term, refusal: Conflict) -> Verdict | None:
+    """A proof from a part of the requirement, if there is one. A race with some part is one with any less."""
+    racy: list[Weakening] = []
+    allowance = _WORK_WITH_LESS
+    for weakening in itertools.islice(weakenings(requirement, dict(refusal.launch)), _MOST_WEAKENINGS):
+        if any(one.dropped <= weakening.dropped and one.outline >= weakening.outline for one in racy):
+            continue
+        prover = Prover(relevance, scenario, weakening)
+        if not (verdict := prover.verdict(starting_with=refusal)).refusal:
+            return verdict
+        if not prover.may_do_with_less(verdict.refusal):
+            racy.append(weakening)
+        if (allowance := allowance - prover.work) <= 0:
+            break
+    return None
 
 
 class _Traced:
@@ -102,10 +124,13 @@ def _covers(write: MemoryOp, read: MemoryOp) -> bool:
 
 
 class Prover:
-    def __init__(self, relevance: Relevance, scenario: Scenario) -> None:
+    def __init__(self, relevance: Relevance, scenario: Scenario, weakening: Weakening | None = None) -> None:
         self._world = world = World(relevance, scenario)
-        world.narrow(requirement(world))
-        world.assume(requirement(world))
+        self.requirement = requirement(world)
+        world.require(weakening.of(self.requirement) if weakening else self.requirement)
+        self._samples = 0 if weakening else _MOST_SAMPLES
+        self.work = 0
+        """What the solver has spent."""
         self._plain = _Traced(trace(world, {}))
         self._statements = list(ir.walk(world.kernel.body))
         self._positions: dict[object, int] = {node: position for position, node in enumerate(self._statements)}
@@ -116,8 +141,9 @@ class Prover:
         self._apart: dict[tuple[frozenset[MemoryOp], bool], bool] = {}
         self._refuted: set[Term] = set()
         self._tried: dict[Term, bool] = {}
+        self._by_overflow: set[Conflict] = set()
         self._context: Z3Context | None = None
-        self._budget = _BUDGET
+        self._budget = self._reserve = _BUDGET
 
     @functools.cached_property
     def _families(self) -> dict[MemoryOp, MemoryOp]:
@@ -132,9 +158,23 @@ class Prover:
                 self._budget -= view.trace.steps * _WORK_PER_STEP
         return self._views[key]
 
-    def limits(self) -> tuple[Limit, ...]:
-        """What the answers so far assume."""
-        return self._world.overflow.limits()
+    def verdict(self, starting_with: Conflict | None = None) -> Verdict:
+        """The kernel's verdict. The pair of an earlier refusal goes first, since it is the likeliest to fail."""
+        try:
+            sides = (starting_with.first, starting_with.second) if starting_with else ()
+            pair = [node for side in sides if isinstance(node := self._statements[side.statement], Touch)]
+            refusal = (self.decide(pair[0], pair[1]) if pair else None) or self.refusal()
+            return Verdict(refusal, () if refusal else self._world.overflow.limits())
+        finally:
+            # This runs z3's finalizers, which the collector would run at any time, since the prover is in a cycle.
+            self._context = None
+
+    def may_do_with_less(self, refusal: Conflict) -> bool:
+        """Whether a weaker requirement might escape a refusal.
+
+        A race stays one, unless it needs an overflow: with a symbol in place of a constant, that may be assumed away.
+        """
+        return bool(refusal.doubt) or refusal in self._by_overflow
 
     def refusal(self) -> Conflict | None:
         """The first real race or, failing that, the first pair in doubt."""
@@ -192,7 +232,7 @@ class Prover:
     def decide(self, first: Touch, second: Touch, budget: int = _BUDGET) -> Conflict | None:
         """Why two statements may race, or `None` if they cannot be the first to."""
         interrupts.poll()
-        self._budget = budget
+        self._budget = self._reserve = budget
         if first.place.array is not second.place.array:
             return None
         doubt = self._search(self._plain, first, second)
@@ -241,14 +281,14 @@ class Prover:
         key = frozenset([a, b]), same_block
         if key not in self._apart:
             interrupts.poll()
-            budget = self._budget
+            budget, reserve = self._budget, self._reserve
             self._apart[key] = self._footprints.apart([a], [b], same_block) or all(
                 presolve.simplify(query.formula, ())[0] is FALSE
                 or self._refutes(self._plain.queries.by_global_index(a, b))
-                or self._refutes(query.formula)
+                or self._refutes(query.formula, deducing=True)
                 for query in self._plain.queries.cases(a, b, same_block)
             )
-            self._budget = budget
+            self._budget, self._reserve = budget, reserve
         return self._apart[key]
 
     def _meeting(self, view: _Traced, first: MemoryOp, second: MemoryOp, same_block: bool) -> Conflict | None:
@@ -259,14 +299,14 @@ class Prover:
             self._refuted.add(query.formula)
         return None
 
-    def _refutes(self, formula: Term | None) -> bool:
+    def _refutes(self, formula: Term | None, deducing: bool = False) -> bool:
         """Whether half of the budget that is left shows that a formula never holds."""
         if formula is None:
             return False
         if formula not in self._tried:
             from oxide.compiler.prover import solver
 
-            with self._solving(self._budget // 2) as context:
+            with self._solving(self._budget // 2, deducing) as context:
                 self._tried[formula] = solver.refutes(context, presolve.simplify(formula, ())[0])
         return self._tried[formula]
 
@@ -278,7 +318,7 @@ class Prover:
         formula, shown = presolve.simplify(query.formula, [*itertools.chain(*parts)])
         if formula is FALSE:
             return None
-        if any(map(_is_hard, terms.subterms([formula]))):
+        if _is_hard(formula):
             if first.node.place.array.space == "global" and self._refutes(view.queries.by_global_index(first, second)):
                 return None
             if query.core is not query.formula and self._refutes(query.core):
@@ -307,6 +347,9 @@ class Prover:
         spanning = ("cluster", "grid")
         if barriers := [node for node in view.trace.distrusted if one.block == other.block or node.group in spanning]:
             return race._replace(doubt="barrier", causes=tuple(sorted(self._positions[node] for node in barriers)))
+        wraps = (term for term in terms.subterms([query.formula]) if term.op == "wrap" and term.data.bits >= 32)
+        if any(wraps):
+            self._by_overflow.add(race)
         return race
 
     def _causes(self, symbols: Sequence[Symbol]) -> tuple[int, ...]:
@@ -314,26 +357,42 @@ class Prover:
 
     def _solve(self, formula: Term, shown: Sequence[Term]) -> tuple[bool, list[int] | None]:
         """Whether the solver settled the whole formula, and its counterexample, if it found one."""
-        from oxide.compiler.prover import smt, solver
+        from oxide.compiler.prover import solver
 
-        with self._solving(self._budget * 3 // 4) as context, contextlib.suppress(smt.OutOfWork):
+        with self._solving(self._budget * 3 // 4, deducing=True) as context, contextlib.suppress(OutOfWork):
             return True, solver.satisfy(context, formula, shown)
-        with self._solving(self._budget) as context, contextlib.suppress(smt.OutOfWork):
-            return False, solver.satisfy(context, *presolve.in_small_launches(formula, shown))
+        with self._solving(self._budget) as context, contextlib.suppress(OutOfWork):
+            if found := solver.satisfy(context, *presolve.in_small_launches(formula, shown)):
+                return False, found
+        samples = presolve.with_small_sizes(formula, shown)
+        while self._samples and (case := next(samples, None)):
+            self._samples -= 1
+            with self._solving(_BUDGET // 16) as context, contextlib.suppress(OutOfWork):
+                if found := solver.satisfy(context, *case, guesses=2):
+                    return False, found
         return False, None
 
     @contextlib.contextmanager
-    def _solving(self, allowance: int) -> Iterator[Z3Context]:
+    def _solving(self, allowance: int, deducing: bool = False) -> Iterator[Z3Context]:
         # z3 takes longer to load than most proofs take without it.
         from oxide.compiler.prover import smt
 
         context = self._context = self._context or smt.Z3Context()
-        context.budget = allowance
+        context.budget, context.reserve = allowance, self._reserve if deducing else 0
         yield context
-        self._budget -= allowance - context.budget
+        spent, deduced = allowance - context.budget, self._reserve - context.reserve if deducing else 0
+        self._budget, self._reserve, self.work = (
+            self._budget - spent,
+            self._reserve - deduced,
+            self.work + spent + deduced,
+        )
 
 
-def _is_hard(term: Term) -> bool:
-    """Whether a term may keep a query from being one linear problem."""
-    binary = term.op in ("floordiv", "mod", "and", "or", "xor")
-    return not term.args[1].is_const if binary else term.op in arithmetic.NONLINEAR
+def _is_hard(formula: Term) -> bool:
+    """Whether a query may be more than one linear problem."""
+    return any(
+        not term.args[1].is_const
+        if term.op in ("floordiv", "mod", "and", "or", "xor")
+        else term.op in arithmetic.NONLINEAR
+        for term in terms.subterms([formula])
+    )

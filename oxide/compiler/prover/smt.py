@@ -9,12 +9,12 @@ from typing import TypeAlias
 
 import z3
 
-from oxide.compiler.prover import interrupts, lemmas, terms
+from oxide.compiler.prover import lemmas, terms
 from oxide.compiler.prover.terms import TRUE, Symbol, Term
+from oxide.compiler.prover.work import Budget, OutOfWork
 
 Model: TypeAlias = dict[Term, int]
 
-# A unit of work takes about half a microsecond, whether it is spent in z3 or in preparing for it.
 _STEPS_PER_UNIT = 4
 _WORK_PER_CHECK = 400_000
 _WORK_PER_TERM = 60
@@ -30,23 +30,15 @@ _QUADRANT = "(=> (and (> (* {0} x) 0) (> (* {1} y) 0)) (>= (* {2} xy) (+ (* {0} 
 """`(|x| - 1) * (|y| - 1) >= 0`, for one pair of signs."""
 
 
-class OutOfWork(Exception):
-    """The budget is spent."""
-
-
-class Z3Context:
-    """A fresh z3 context and a budget. Work is counted in steps and never in time, so that verdicts repeat."""
+class Z3Context(Budget):
+    """A fresh z3 context and a budget."""
 
     def __init__(self) -> None:
+        super().__init__()
         self.z3 = z3.Context()
-        self.budget = 0
+        self.reserve = 0
+        """A second budget, for `deduction`, so that a failure there takes nothing from the search."""
         self._counted = 0
-
-    def charge(self, work: int) -> None:
-        interrupts.poll()
-        self.budget -= work
-        if self.budget <= 0:
-            raise OutOfWork
 
     def check(self, solver: z3.Solver, switches: Iterable[str]) -> bool:
         solver.set("rlimit", min(self.budget, _WORK_PER_CHECK) * _STEPS_PER_UNIT)
@@ -63,11 +55,11 @@ def _number(value: int) -> str:
 
 
 class LinearProblem:
-    def __init__(self, context: Z3Context) -> None:
+    def __init__(self, context: Z3Context, thorough: bool = False) -> None:
         self._context = context
         self._solver = z3.SimpleSolver(ctx=context.z3)
-        # z3's older simplex is the quicker on these small problems, and the steadier.
-        self._solver.set("arith.solver", 2)
+        # z3's older simplex is the quicker on small problems. The newer one is less often lost in branching.
+        self._solver.set("arith.solver", 6 if thorough else 2)
         # z3 would answer an interrupt with "unknown", and that would be cached as a refusal.
         self._solver.set("ctrl_c", False)
         self.seen: list[Term] = []
@@ -81,6 +73,17 @@ class LinearProblem:
         roots, assertions = [formula for formula in formulas if formula is not TRUE], list[str]()
         self._declare(roots, assertions)
         self._assert([*assertions, *(self._names[root] for root in roots)])
+
+    def declare(self, roots: Iterable[Term]) -> None:
+        """Give the atoms of some terms their definitions, and a place in each model."""
+        assertions: list[str] = []
+        self._declare(list(roots), assertions)
+        self._assert(assertions)
+
+    def split(self, numbers: Iterable[Term]) -> None:
+        """Have z3 try each sign of some sums. By itself it branches only on single unknowns, which may never end."""
+        self.declare(numbers := list(numbers))
+        self._assert(["(or (<= {0} (- 1)) (= {0} 0) (>= {0} 1))".format(self._names[number]) for number in numbers])
 
     def add_products(self, pairs: Iterable[tuple[Term, Term]]) -> None:
         """Assert how each product compares with its two factors."""
@@ -161,8 +164,8 @@ class LinearProblem:
         equations = (f"(= {self._names[atom]} {_number(value)})" for atom, value in values.items())
         self._assert([f"(not (and true {' '.join(equations)}))"])
 
-    def solve(self, within: dict[Term, tuple[int, int]] | None = None) -> Model | None:
-        """A value for each atom, with some of them within given bounds, or `None` if there is none.
+    def solve(self, within: dict[Term, tuple[int, int]] | None = None, assuming: Term = TRUE) -> Model | None:
+        """A value for each atom, within some bounds and under an assumption, or `None` if there is none.
 
         Raises `OutOfWork` if z3 cannot tell.
         """
@@ -170,6 +173,9 @@ class LinearProblem:
         # Bounds go in under an assumption, since z3 sets no limit on the work of a `push`.
         limits = (within or {}).items()
         bounds = " ".join(f"(<= {_number(low)} {self._names[atom]} {_number(high)})" for atom, (low, high) in limits)
+        if assuming is not TRUE:
+            self.declare([assuming])
+            bounds += f" {self._names[assuming]}"
         switches = [f"s{len(self._declarations)}"] if bounds else []
         self._declarations += [f"(declare-const {switch} Bool)" for switch in switches]
         self._assert([f"(=> {switch} (and true {bounds}))" for switch in switches])

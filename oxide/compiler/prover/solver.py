@@ -10,40 +10,18 @@ otherwise.
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterable, Sequence
 
-from oxide.compiler.prover import arithmetic, lemmas, presolve, terms
+from oxide.compiler.prover import arithmetic, lemmas, presolve, products, terms
 from oxide.compiler.prover.arithmetic import Substitution
-from oxide.compiler.prover.smt import LinearProblem, Model, OutOfWork, Z3Context
+from oxide.compiler.prover.deduction import Deduction
+from oxide.compiler.prover.relaxation import Relaxation, value, wrong_atoms
+from oxide.compiler.prover.smt import LinearProblem, Model, Z3Context
 from oxide.compiler.prover.terms import FALSE, Term, all_of, const
+from oxide.compiler.prover.work import OutOfWork
 
 _GUESSES = 6
-_MOST_ROUNDS = 24
-_LEMMAS_PER_ROUND = 16
-_WORK_PER_CANDIDATE = 300
-_NEAR = 3
 _SMALL = ((1, 4), (-4, 4), (-64, 64), (-4096, 4096))
-
-
-def value(root: Term, model: Model) -> int:
-    """A term's value. An atom that the model lacks is computed or, if it is an unknown, as near 0 as it can be."""
-    known: dict[Term, Term] = {}
-    for term in terms.subterms([root], lambda term: term in model or term.is_const):
-        arguments = [const(model[part]) if part in model else known.get(part, part) for part in term.args]
-        nearest = min(max(0, term.low), term.high)
-        known[term] = const(nearest) if term.op == "apply" else arithmetic.rebuild(term, arguments)
-    return model[root] if root in model else known.get(root, root).low
-
-
-def _wrong(atoms: Sequence[Term], model: Model) -> list[Term]:
-    """The atoms whose values in a model do not follow from their operands'."""
-    return [
-        atom
-        for atom in atoms
-        if atom.op in arithmetic.NONLINEAR
-        and arithmetic.rebuild(atom, [const(value(part, model)) for part in atom.args]).low != model[atom]
-    ]
 
 
 def _pivots(wrong: Sequence[Term], atoms: Sequence[Term]) -> list[Term]:
@@ -73,22 +51,35 @@ def satisfy(context: Z3Context, formula: Term, shown: Sequence[Term], guesses: i
 
     It fixes operands that have too many values to try them all at most `guesses` times.
     """
+    deduction = Deduction(context, formula) if context.reserve > 0 else None
+    try:
+        return _search(context, formula, shown, guesses, deduction)
+    except OutOfWork:
+        if deduction and deduction.in_full():
+            return None
+        raise
+
+
+def _search(
+    context: Z3Context, formula: Term, shown: Sequence[Term], guesses: int, deduction: Deduction | None = None
+) -> list[int] | None:
     if formula is FALSE:
         return None
-    problem = LinearProblem(context)
-    problem.add([formula])
-    original = list(problem.seen)
-    problem.add(lemmas.divisions(original))
-    problem.add_products(lemmas.first_products(formula, problem.seen))
-    problem.add(lemmas.relations(original))
-    model = problem.solve()
-    if model is not None and _wrong(original, model):
-        problem.add(map(lemmas.expansion, original))
-        model = _refine(context, problem, original, model)
+    problem = Relaxation(context, formula)
+    original, model = problem.original, problem.solve()
+    if model is not None and wrong_atoms(original, model):
+        # Deduction knows nothing of bits, which are soon settled case by case.
+        if any(atom.op in arithmetic.NONLINEAR - {"mul"} or atom.op == "xor" for atom in original):
+            deduction = None
+        if deduction and deduction.by_digits():
+            return None
+        problem.add(expansions := [found for found in map(lemmas.expansion, original) if found is not terms.TRUE])
+        problem.consider(products.more_products(problem.seen))
+        model = problem.refine(problem.solve() if expansions else model)
 
     guessed, smallest = 0, list(_SMALL)
     while model is not None:
-        if not (wrong := _wrong(original, model)):
+        if not (wrong := wrong_atoms(original, model)):
             return _smallest(problem, original, model, shown)
         pivots = _pivots(wrong, original)
         if not all(map(lemmas.has_few_values, pivots)) and (guessed := guessed + 1) > guesses:
@@ -97,48 +88,12 @@ def satisfy(context: Z3Context, formula: Term, shown: Sequence[Term], guesses: i
             del smallest[0]
         model = small if smallest and small else model
         case = {pivot: model[pivot] for pivot in pivots}
-        if (found := satisfy(context, *_fixed(formula, shown, case), guesses)) is not None:
+        if (found := _search(context, *_fixed(formula, shown, case), guesses)) is not None:
             return found
         problem.exclude(case)
-        model = problem.solve()
-    return None
-
-
-def _refine(context: Z3Context, problem: LinearProblem, atoms: Sequence[Term], model: Model) -> Model | None:
-    """Add the lemmas on products that each model in turn breaks, for as long as there are any."""
-    candidates = [(x, y, x * y) for x, y in lemmas.more_products(problem.seen)]
-    context.charge(len(candidates) * _WORK_PER_CANDIDATE)
-    for _ in range(_MOST_ROUNDS):
-        broken = _broken(candidates, model)
-        problem.add_products(broken[:_LEMMAS_PER_ROUND])
-        if (next_model := problem.solve()) is None:
+        if (model := problem.solve()) is not None and deduction and deduction.in_full():
             return None
-        model = next_model
-        if not broken or not _wrong(atoms, model):
-            break
-    return model
-
-
-def _broken(candidates: Sequence[tuple[Term, Term, Term]], model: Model) -> list[tuple[Term, Term]]:
-    """The pairs of factors whose lemma a model breaks; or else such pairs with a factor moved by a few."""
-
-    def read(term: Term) -> int:
-        parts = terms.monomials(term).items()
-        return sum(
-            n * (model[part] if part in model else math.prod(model[a] for a in terms.factors(part)))
-            for part, n in parts
-        )
-
-    plain, moved = [], []
-    for x, y, product in candidates:
-        a, b, both = read(x), read(y), read(product)
-        if both == a * b:
-            continue
-        if min(abs(a), abs(b)) <= 1 or both * (1 if a * b > 0 else -1) < abs(a) + abs(b) - 1:
-            plain.append((x, y))
-        elif abs(b) <= _NEAR or abs(both) < _NEAR * abs(a):
-            moved.append((x, y - max(-_NEAR, min(b, _NEAR))))
-    return plain or moved
+    return None
 
 
 def _fixed(formula: Term, shown: Sequence[Term], case: Model) -> tuple[Term, Sequence[Term]]:
@@ -158,7 +113,7 @@ def _smallest(problem: LinearProblem, atoms: Sequence[Term], model: Model, shown
         nonlocal model
         if not low <= model[variable] <= high:
             found = problem.solve({**bounds, variable: (low, high)}) if variable.low <= high else None
-            if found is None or _wrong(atoms, found):
+            if found is None or wrong_atoms(atoms, found):
                 return False
             model = found
         bounds[variable] = (low, high)

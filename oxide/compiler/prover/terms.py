@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +22,8 @@ Kind: TypeAlias = Literal["launch", "block", "thread", "iteration", "data", "app
 """What fixes a symbol's value: the launch, the thread's place, a loop's iteration, the contents of memory, or nothing
 that the prover follows exactly."""
 
+_VARYING = frozenset({"block", "thread", "iteration"})
+_ORDER = operator.attrgetter("order")
 _BOOLEAN = frozenset({"true", "false", "le", "eq", "not", "all", "any"})
 
 
@@ -50,7 +53,7 @@ class Symbol:
 class Term:
     """An integer or a truth value. Only the functions of this module make one."""
 
-    __slots__ = ("__weakref__", "args", "data", "high", "low", "op", "order", "symbols")
+    __slots__ = ("__weakref__", "args", "data", "high", "low", "op", "order", "symbols", "varies")
 
     def __init__(self, op: str, args: tuple[Term, ...], data: Any, low: int, high: int) -> None:
         self.op = op
@@ -59,10 +62,11 @@ class Term:
         self.low = low
         self.high = high
         own = frozenset([data] if op == "apply" else ())
-        self.symbols: frozenset[Symbol] = own.union(*(argument.symbols for argument in args))
+        self.symbols: frozenset[Symbol] = own.union(*[argument.symbols for argument in args])
+        self.varies: bool = (op == "apply" and data.kind in _VARYING) or True in [part.varies for part in args]
         # Sorting by structure rather than by address makes the solver's input, and so each verdict, repeat.
         salt = zlib.crc32((data.name if op == "apply" else op).encode())
-        self.order: int = hash((salt, low, high, data if op == "sum" else 0, *(argument.order for argument in args)))
+        self.order: int = hash((salt, low, high, data if op == "sum" else 0, *[argument.order for argument in args]))
 
     @property
     def is_bool(self) -> bool:
@@ -158,7 +162,7 @@ FALSE, TRUE = _make("false", (), None, 0, 0), _make("true", (), None, 1, 1)
 
 
 def ordered(terms: Iterable[Term]) -> tuple[Term, ...]:
-    return tuple(sorted(terms, key=lambda term: term.order))
+    return tuple(sorted(terms, key=_ORDER))
 
 
 def monomials(term: Term) -> dict[Term, int]:
@@ -177,8 +181,10 @@ def factors(monomial: Term) -> tuple[Term, ...]:
 def product(atoms: Sequence[Term]) -> Term:
     if len(atoms) < 2:
         return atoms[0] if atoms else ONE
-    low, high = functools.reduce(EXACT["mul"], (factor.interval for factor in atoms))
-    return _make("mul", ordered(atoms), None, low, high)
+    args = ordered(atoms)
+    if known := _interned.get(("mul", args, None)):
+        return known
+    return _make("mul", args, None, *functools.reduce(EXACT["mul"], (factor.interval for factor in atoms)))
 
 
 def total(parts: Iterable[tuple[int, Term]]) -> Term:
@@ -191,13 +197,40 @@ def total(parts: Iterable[tuple[int, Term]]) -> Term:
 
 
 def polynomial(coefficients: Mapping[Term, int]) -> Term:
-    kept = ordered(monomial for monomial, factor in coefficients.items() if factor)
-    scales = tuple(coefficients[monomial] for monomial in kept)
+    kept = ordered([monomial for monomial, factor in coefficients.items() if factor])
+    scales = tuple([coefficients[monomial] for monomial in kept])
     if scales == (1,):
         return kept[0]
-    low = sum(scale * (part.low if scale > 0 else part.high) for scale, part in zip(scales, kept, strict=True))
-    high = sum(scale * (part.high if scale > 0 else part.low) for scale, part in zip(scales, kept, strict=True))
+    low = high = 0
+    for scale, part in zip(scales, kept, strict=True):
+        low += scale * (part.low if scale > 0 else part.high)
+        high += scale * (part.high if scale > 0 else part.low)
     return atom("sum", kept, low, high, scales)
+
+
+def primitive(term: Term) -> Term:
+    """A polynomial without its common factor, and with a fixed sign."""
+    parts = monomials(term)
+    leading = next((factor for part, factor in parts.items() if part is not ONE), 0)
+    divisor = math.gcd(*parts.values()) * (1 if leading > 0 else -1)
+    return polynomial({part: factor // divisor for part, factor in parts.items()}) if leading else ZERO
+
+
+def cofactor(monomial: Term, divisor: Term) -> Term | None:
+    """A monomial divided by another, if it is a multiple of it."""
+    rest = list(factors(monomial))
+    for factor in factors(divisor):
+        if factor not in rest:
+            return None
+        rest.remove(factor)
+    return product(rest)
+
+
+def quotient(term: Term, divisor: Term) -> Term:
+    """The part of a polynomial that is a multiple of `divisor`, divided by it."""
+    leading, scale = max(monomials(divisor).items(), key=lambda item: len(factors(item[0])))
+    parts = ((cofactor(part, leading), factor) for part, factor in monomials(term).items() if factor % scale == 0)
+    return total((factor // scale, rest) for rest, factor in parts if rest)
 
 
 def _divided(term: Term) -> tuple[dict[Term, int], int, int]:
@@ -315,4 +348,4 @@ def symbols_of(terms: Iterable[Term]) -> frozenset[Symbol]:
 
 def varies(term: Term) -> bool:
     """Whether a term may differ between two threads of a launch, or between two iterations of a loop."""
-    return any(symbol.kind in ("block", "thread", "iteration") for symbol in term.symbols)
+    return term.varies

@@ -90,16 +90,26 @@ class World:
     def assume(self, formula: Term) -> None:
         self.facts.extend(Fact(part.symbols, part) for part in terms.conjuncts(formula))
 
-    def narrow(self, requirement: Term) -> None:
-        """Move into the inputs' own symbols what a requirement says of one input alone."""
-        for variable, value in self.inputs.items():
-            if value.op != "apply" or variable.type.is_float:
+    def require(self, requirement: Term) -> None:
+        """Assume something of the launch, and move into the inputs' own symbols what it says of one input alone."""
+        narrowed: dict[Term, Term] = {}
+        for value in self.inputs.values():
+            if value.op != "apply" or value.data.kind != "launch":
                 continue
             low, high = bounds_under(value, requirement)
-            tests = (terms.equal(arithmetic.bit_and(value, value - 1), 0), terms.equal(arithmetic.bit_count(value), 1))
-            power = any(test in terms.conjuncts(requirement) for test in tests[: 2 if low >= 0 else 1])
-            if (low := max(low, 0) if power else low) <= high:
-                self.inputs[variable] = replace(value.data, low=low, high=high, power=power)()
+            power = is_required_power(value, requirement)
+            if power:
+                low, high = max(low, 0), 1 << high.bit_length() - 1 if high > 0 else high
+            if low <= high:
+                narrowed[value] = replace(value.data, low=low, high=high, power=power)()
+        # A contradiction would leave no fact about any input, so it stays as it was written.
+        if (narrower := arithmetic.Substitution(narrowed, self.overflow.wrap)(requirement)) is not terms.FALSE:
+            self.inputs = {variable: narrowed.get(value, value) for variable, value in self.inputs.items()}
+            requirement = narrower
+        self.assume(requirement)
+        for place, extent in zip(self.block_idx, self.grid_dim, strict=True):
+            if not extent.symbols.isdisjoint(requirement.symbols):
+                self.facts.append(Fact(place.symbols, place < extent))
 
     def function(self, key: object, name: str, kind: Kind, low: int, high: int, origin: ir.Statement) -> Symbol:
         """The one unknown function that stands for something fixed for the whole launch, such as a read-only array."""
@@ -110,6 +120,14 @@ class World:
     def warp_group(self, width: int) -> Term:
         """Which aligned run of `width` lanes of its block the thread is in."""
         return arithmetic.floordiv(self.rank, const(width))
+
+
+def is_required_power(value: Term, requirement: Term) -> bool:
+    """Whether a requirement says, in one of the usual ways, that an input is zero or a power of two."""
+    tests = [terms.equal(arithmetic.bit_and(value, value - 1), 0)]
+    if bounds_under(value, requirement)[0] >= 0:
+        tests += [terms.equal(arithmetic.bit_count(value), 1), terms.equal(arithmetic.bit_and(value, -value), value)]
+    return any(test in terms.conjuncts(requirement) for test in tests)
 
 
 def bounds_under(value: Term, condition: Term) -> tuple[int, int]:
