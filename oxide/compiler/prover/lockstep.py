@@ -145,7 +145,9 @@ class Lockstep:
         self._blurred = False
         """Whether a lost thread may have changed what the arguments held at the start."""
         self._cleared: dict[ir.Array, Vector] = {}
-        self._visits: dict[Hashable, tuple[Touch, dict[_Cell, list[tuple[int, _Visit]]]]] = {}
+        self._visits: list[_Visit] = []
+        self._seen: dict[Hashable, tuple[Touch, dict[_Cell, tuple[int, ...]]]] = {}
+        """By manner and element, a visit's number and a thread's in one integer, which the collector need not trace."""
 
     @np.errstate(all="ignore")
     def race(self) -> Conflict | None:
@@ -407,24 +409,23 @@ class Lockstep:
 
     def _note(self, node: Touch, threads: Sequence[int], cells: Sequence[_Cell]) -> None:
         """Compare some accesses with the first and the latest few of each manner that were made to their elements."""
-        own = self._visits.setdefault(relevance.manner(node), (node, {}))[1]
+        own = self._seen.setdefault(relevance.manner(node), (node, {}))[1]
         rivals = [
             seen
-            for other, seen in self._visits.values()
+            for other, seen in self._seen.values()
             if other.place.array is node.place.array and any(may_conflict(other, node, same) for same in (True, False))
         ]
-        visit = _Visit(node, self._clocks)
+        count, start = self._count, len(self._visits) * self._count
+        self._visits.append(visit := _Visit(node, self._clocks))
         for thread, cell in zip(threads, cells, strict=True):
             for seen in rivals:
-                for other, earlier in seen.get(cell, ()):
+                for entry in seen.get(cell, ()):
+                    other, earlier = entry % count, self._visits[entry // count]
                     if other != thread and self._unordered(other, earlier, thread, visit):
                         raise _Met(self._conflict(cell, (other, earlier), (thread, visit)))
-            kept = own.setdefault(cell, [])
-            if kept and kept[-1][0] == thread:
-                kept.pop()
-            elif len(kept) > 3:
-                del kept[2]
-            kept.append((thread, visit))
+            if kept := own.get(cell, ()):
+                kept = kept[:-1] if kept[-1] % count == thread else kept[:2] + kept[2:][-1:]
+            own[cell] = (*kept, start + thread)
 
     def _unordered(self, one: int, earlier: _Visit, other: int, later: _Visit) -> bool:
         self.steps -= 3

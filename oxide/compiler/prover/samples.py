@@ -158,8 +158,8 @@ class Filling:
             return lanes.exact(values.astype(kind.dtype), values > kind.high)
         if pattern == "compared":
             # Half of these fillings have one value throughout, which more threads agree on.
-            steps = (0, 1, -1, 2**-4, -(2**-4), 2**-10, -(2**-10))[: 7 if kind.is_float else 3]
-            near = np.array([value + step for value in self._compared for step in steps])
+            factors = (1 - 2**-6, 1 + 2**-6) if kind.is_float else ()
+            near = np.array([y for x in self._compared for y in (x, x + 1, x - 1, *(x * k for k in factors))])
             values = near[(noise if self._number % 2 else noise * 0 + _mixed(seed + 1)) % len(near)]
         elif pattern == "extreme":
             ends = [math.inf, -math.inf, math.nan, 1e30, -1e30] if kind.is_float else [kind.low, kind.high, 0, 1]

@@ -8,8 +8,8 @@ import oxide as ox
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.launch import LaunchFacts, Layout
 from oxide.compiler.prover import replay
+from oxide.compiler.prover.attempts import decide
 from oxide.compiler.prover.dependence import Influences
-from oxide.compiler.prover.prove import prove
 from oxide.compiler.prover.relevance import Relevance
 from oxide.compiler.prover.verdicts import Conflict, RaceSide, Scenario, measure
 from oxide.compiler.safety import races
@@ -85,7 +85,7 @@ def examine_generated(seed, folder, generate=generator.generate):
             racy = bool(Run(code, launch, arguments, fuel=100_000, enough=1).races)
             cases.append(("launches", Scenario(launch.block, launch.grid, values=values), racy))
     for what, scenario, racy in cases:
-        refusal = prove(relevance, scenario).refusal
+        refusal = decide(code, scenario)[0].refusal
         try:
             exhibit = replay.exhibit(code, scenario, refusal or Conflict(RaceSide(0), RaceSide(0), "budget"))
             assert refusal or not exhibit, f"a race in what was proved: {exhibit}"

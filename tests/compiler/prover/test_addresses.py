@@ -5,14 +5,15 @@ import pytest
 
 from oxide.compiler.safety import races
 from tests.compiler.prover.interpreter import launch_of
-from tests.compiler.prover.test_replay import kernel_of, subject_of
+from tests.compiler.prover.test_replay import kernel_of
+from tests.support.compile import subject
 
 PLANE = "a, b = block.idx.x * 8 + thread.idx.x, block.idx.y * 8 + thread.idx.y\n"
 CHANNELS = "for c in range(3):\n    out[c * n + i] = 1"
 
 
 def refusal(case):
-    return races.check(subject_of(kernel_of(case)))
+    return races.check(subject(kernel_of(case)))
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_a_race_that_needs_a_large_grid_says_how_large(case, needs, guard):
 
 @pytest.mark.parametrize(("blocks", "n", "needs"), [(40, 640, 11), (2, 64, 2), (2, 100, 2), (1, 10, None)])
 def test_a_launch_is_told_how_many_of_its_blocks_fit(blocks, n, needs):
-    code = subject_of(kernel_of("out[block.idx.y * n + i] = 1"))
+    code = subject(kernel_of("out[block.idx.y * n + i] = 1"))
     found = races.check(code, launch_of(code, (blocks, 3), 64, [*[np.zeros(9999)] * 7, n, 0.0]))
     assert "`if i < n:`" in found.fix and ("grid=" in found.fix) == bool(needs)
     assert [note.message.split()[-4] for note in found.notes if "large grid" in note.message] == [str(needs)] * bool(

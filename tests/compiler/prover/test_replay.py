@@ -10,14 +10,13 @@ import pytest
 import oxide as ox
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.prover import lockstep, replay, samples
-from oxide.compiler.prover.prove import prove
-from oxide.compiler.prover.relevance import Relevance
+from oxide.compiler.prover.attempts import decide
 from oxide.compiler.prover.verdicts import Conflict, RaceSide
 from oxide.compiler.safety import races
 from tests.compiler.prover import cluster_generator, faulty_generator, generator, replaying, view_generator
 from tests.compiler.prover.fuzzing import sanitizer_finds_a_race
 from tests.compiler.prover.interpreter import launch_of
-from tests.support.compile import source_of, subject
+from tests.support.compile import subject
 from tests.support.programs import define
 
 TEMPLATE = """
@@ -88,6 +87,7 @@ POSSIBLE = {
     "cells of particles": "out[int(math.floor(x[i] / scale)) + 16 * int(math.floor(y[i] / scale))] = i",
     "a threshold": "if x[i] > 1e6:\n    out[0] = i",
     "a narrow band": "if 0.3 < x[i] < 0.31:\n    out[0] = i",
+    "nearly zero": "if 0 < abs(x[i]) < 1e-9:\n    out[0] = i",
     "one value": "if x[i] == 42.5:\n    out[0] = i",
     "two arrays": "if x[i] > y[i] + 2:\n    out[0] = i",
     "not a number": "if math.isnan(x[i]):\n    out[0] = i",
@@ -150,30 +150,27 @@ def kernel_of(case):
     return define(TEMPLATE.format(options=options, body=textwrap.indent(body, "    ")))["k"]
 
 
-def subject_of(kernel):
-    return subject(kernel, *(parameter.holding(parameter.type) for parameter in source_of(kernel).parameters()))
-
-
 def exhibit_of(code):
     scenario = races.general_scenario(code)
-    return replay.exhibit(code, scenario, prove(Relevance(code), scenario).refusal or UNSEEN)
+    return replay.exhibit(code, scenario, decide(code, scenario)[0].refusal or UNSEEN)
 
 
 @pytest.mark.parametrize("name", CERTAIN)
 def test_a_certain_race_is_a_race(name):
-    found = races.check(subject_of(kernel_of(CERTAIN[name])))
+    found = races.check(code := subject(kernel_of(CERTAIN[name])))
     assert found.code == "oxide-race" and "may both" not in found.message, found.render()
+    assert not exhibit_of(code).race.causes
 
 
 @pytest.mark.parametrize("name", POSSIBLE)
 def test_a_race_for_some_contents_says_so(name):
-    found = races.check(subject_of(kernel_of(POSSIBLE[name])))
+    found = races.check(subject(kernel_of(POSSIBLE[name])))
     assert found.code == "oxide-race" and "may both" in found.message, found.render()
 
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_no_race_is_claimed_that_no_run_has(name):
-    code = subject_of(kernel_of(RIGHT[name]))
+    code = subject(kernel_of(RIGHT[name]))
     found = races.check(code)
     assert exhibit_of(code) is None
     assert found is None or found.code == "oxide-unproved", found.render()
@@ -201,7 +198,7 @@ SANITIZED = [
 def test_the_sanitizer_finds_what_a_replay_shows(name, monkeypatch):
     monkeypatch.setattr(samples, "ROOMY", 1 << 16)
     kernel = kernel_of((CERTAIN | POSSIBLE)[name])
-    exhibit = exhibit_of(code := subject_of(kernel))
+    exhibit = exhibit_of(code := subject(kernel))
     assert sanitizer_finds_a_race(kernel, exhibit.launch.grid, exhibit.launch.block, arguments_of(code, exhibit))
 
 
@@ -213,17 +210,17 @@ def test_the_interpreter_finds_what_a_replay_shows(tmp_path):
 
 
 def test_the_message_has_the_true_threads_and_element():
-    found = races.check(subject_of(kernel_of("if t > 40:\n    s[int(math.sqrt(t + 8))] = 1")))
+    found = races.check(subject(kernel_of("if t > 40:\n    s[int(math.sqrt(t + 8))] = 1")))
     assert found.message.startswith("threads (41,0,0) and (42,0,0) of block 0 both reach `s[7]`")
 
 
 def test_the_note_names_the_load_and_not_the_arithmetic():
-    found = races.check(subject_of(kernel_of("if y[i] < 5:\n    out[int(x[i] * 10)] = 1")))
+    found = races.check(subject(kernel_of("if y[i] < 5:\n    out[int(x[i] * 10)] = 1")))
     assert found.notes[0].span.snippet() == "x[i]"
 
 
 def test_a_launch_is_replayed_with_its_own_sizes():
-    code = subject_of(kernel_of("s[int(t * (n * 0.25))] = 1"))
+    code = subject(kernel_of("s[int(t * (n * 0.25))] = 1"))
     arrays = [np.zeros(64)] * 7
     assert races.check(code, launch_of(code, 1, 64, [*arrays, 3, 0.0])).code == "oxide-race"
     assert races.check(code, launch_of(code, 1, 64, [*arrays, 4, 0.0])).code == "oxide-unproved"
@@ -231,21 +228,21 @@ def test_a_launch_is_replayed_with_its_own_sizes():
 
 def test_a_launch_that_is_too_long_to_run_is_shown_by_a_shorter_one():
     nearest = "best = 0\nfor j in range(n):\n    if abs(y[j] - x[i]) < abs(y[best] - x[i]):\n        best = j\n"
-    code = subject_of(kernel_of(nearest + "out[best] += 1"))
+    code = subject(kernel_of(nearest + "out[best] += 1"))
     found = races.check(code, launch_of(code, 1, 64, [*[np.zeros(10**5)] * 7, 10**5, 0.0]))
     assert "may both" in found.message and "`n` is " in found.notes[-1].message
 
 
 def test_a_replay_keeps_to_its_budget():
-    code = subject_of(kernel_of(RIGHT["a loop that never ends"]))
+    code = subject(kernel_of(RIGHT["a loop that never ends"]))
     with mock.patch.object(lockstep.Lockstep, "_spend", autospec=True, side_effect=lockstep.Lockstep._spend) as spy:
         assert exhibit_of(code) is None
     assert replay._BUDGET // 2 < sum(call.args[1] for call in spy.call_args_list) < replay._BUDGET + 1000
 
 
 def test_a_failure_in_the_replay_leaves_a_doubt():
-    code = subject_of(kernel_of(POSSIBLE["a threshold"]))
-    refusal = prove(Relevance(code), scenario := races.general_scenario(code)).refusal
+    code = subject(kernel_of(POSSIBLE["a threshold"]))
+    refusal = decide(code, scenario := races.general_scenario(code))[0].refusal
     with mock.patch.object(lockstep.Lockstep, "race", side_effect=ImportError):
         assert replay.confirmed(code, scenario, refusal).doubt == "operation"
 
