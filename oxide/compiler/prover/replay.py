@@ -7,6 +7,7 @@ doubt although the race is certain. A replay looks for a real one in a few small
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -94,8 +95,9 @@ def _search(kernel: ir.Function, scenario: Scenario, refusal: Conflict) -> Exhib
     launches = list(itertools.islice(samples.launches(kernel, scenario, refusal, steering, compared), _MOST_LAUNCHES))
     has_floats = any(x.type.is_float and x in excerpt.variables for x, _ in kernel.inputs)
     steps, settled, finished = _BUDGET, set[object](), not launches
+    chosen = functools.cache(lambda position, threads: samples.clusters(kernel, launches[position], refusal, threads))
     for number, position, threads in _schedule(len(launches)):
-        blocks = samples.clusters(kernel, launches[position], refusal, threads)
+        blocks = chosen(position, threads)
         if not settled.isdisjoint([(position, len(blocks)), (position, len(blocks), number)]):
             continue
         filling, allowed = Filling(number, compared), steps * 2 // 3

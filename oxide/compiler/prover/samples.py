@@ -22,7 +22,7 @@ from oxide.target import MAX_BLOCK, MAX_GRID, MAX_THREADS
 
 ROOMY = 1 << 20
 """The length of an axis that matters only to the checks of its indices."""
-_MOST_DRAWN = 60
+_MOST_DRAWN = 200
 _SIZES = (1, 2, 3, 4, 7, 8, 16, 32, 64, 100, 256, 1024)
 _FLOATS = (0.0, 1.0, 0.5, -1.0, 2.0, 100.0)
 
@@ -85,7 +85,7 @@ def launches(
         fixed = scenario.block if kind == "block" else scenario.grid
         return [size or n + -n % unit for size, n, unit in zip(fixed, wanted, units, strict=True)]
 
-    seen = set()
+    seen, swept = set(), [*dict.fromkeys([*named, *_SIZES[::-1]])]
     for number in range(_MOST_DRAWN):
         wide = 1 if number == 0 else 32 if scenario.block[1:] == (1, 1) else 4
         block = extents("block", (wide, min(wide, 4), min(wide, 2)), (scenario.multiple, 1, 1))
@@ -98,6 +98,8 @@ def launches(
                 usual = (threads, 4, threads, 4 * threads)[number] if source.kind != "scalar" or x in steering else 4
                 keep = number == 0 or (number == 2 and source.kind != "shape")
                 sizes[source] = chosen.get(source, usual) if keep else usual
+            elif x in required and number % 2:
+                sizes[source] = swept[(number - 4) // 2 % len(swept)]
             else:
                 sizes[source] = draw.choice([*_SIZES, *named, *[chosen.get(source, threads), threads] * 4])
         launch = admitted(kernel, scenario, block, grid, sizes)
