@@ -406,6 +406,8 @@ class TileStatement:
     span: Span
     is_pure: ClassVar[bool] = False
     """It only rearranges its operands. Any other uses shared memory, and other threads count on it."""
+    uses_scratch: ClassVar[bool] = False
+    """It needs the array of `scratch.py`, which no place names before it is lowered."""
 
 
 @_node

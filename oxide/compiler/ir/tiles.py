@@ -103,6 +103,15 @@ class ConvertLayout(ir.TileStatement):
 
 
 @_node
+class Exchange(ir.TileStatement):
+    """The result is the operand in any other layout, by way of the kernel's scratch memory. It orders nothing else."""
+
+    shape: tuple[int, int]
+    """Of the tile, without either layout's padding."""
+    uses_scratch = True
+
+
+@_node
 class PipelineStep(ir.TileStatement):
     """The operands are an iteration, the number of iterations and, for a `fill`, the origin of each window.
 
@@ -156,7 +165,7 @@ class Mma(ir.TileStatement):
     b: StagedTile
 
 
-Operation: TypeAlias = Pack | Unpack | ConvertLayout | PipelineStep | StoreTile | LoadTile | Mma
+Operation: TypeAlias = Pack | Unpack | ConvertLayout | Exchange | PipelineStep | StoreTile | LoadTile | Mma
 
 
 def staged(node: ir.Statement) -> list[StagedTile]:

@@ -164,6 +164,8 @@ def _is_laid_out(node: ir.Statement) -> bool:
             return bool(source and _have(results, [None] * source.size)) and set(_types(results)) == {tile.type}
         case tiles.ConvertLayout(_, (ir.Var(layout=source),)):
             return bool(source and layout and source.shape == layout.shape) and _types(given) == _types(results)
+        case tiles.Exchange():
+            return bool(layout) and len(given) == 1 and _types(given) == _types(results)
         case tiles.LoadTile() | tiles.StoreTile():
             return _have(given + results, [of(node.tile)]) and _types(given + results) == [node.tile.element]
         case tiles.Mma(_, _, _, a, b) if layout:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Emitter
 from oxide.compiler.ir.integers import Integer
+from oxide.compiler.ir.scratch import is_scratch
 from oxide.compiler.ir.swizzles import SharedLayout
 from oxide.compiler.ir.tiles import Pipeline, StagedTile, TileSlot, stage_memory
 from oxide.compiler.launch import BoxPlan
@@ -29,6 +30,7 @@ class TileEmitter(Emitter):
         """How many each of the kernel's own threads may use."""
         self.start, self.stage_bytes = stage_memory(kernel)
         self.arrays: dict[object, ir.Array] = {}
+        self.scratch = next(filter(is_scratch, kernel.arrays), None)
         self.inputs: dict[ir.Source, ir.Var] = {}
         self.maps: dict[tuple[int, BoxPlan], int] = {}
         self.held: dict[Pipeline, Integer] = {}
