@@ -148,8 +148,8 @@ def no_block(a: Slice2D[f32]) -> None:
 
 
 @ox.kernel(block=64)
-def rows_for_each_warp(a: Slice2D[f32]) -> None:
-    tiles.zeros((32, 8))  # oxide-type: tiles.zeros((16, 8))
+def an_empty_tile(a: Slice2D[f32]) -> None:
+    tiles.zeros((1, 8))  # oxide-type: tiles.zeros((0, 8))
 
 
 @ox.kernel(block=64)

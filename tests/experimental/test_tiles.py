@@ -136,7 +136,7 @@ def test_threads_and_tiles_meet_in_a_shared_array(checked):
     ("attempt", "fix"),
     [
         (lambda t: ox.math.exp(t), "tiles.map"),
-        (lambda t: t.T, "transposed view"),
+        (lambda t: t.T, "transpose"),
         (lambda t: t.sum(1), "row_sum"),
         (lambda t: t.to(f16), "astype"),
     ],

@@ -18,6 +18,11 @@ def remove_dead_code(kernel: ir.Function) -> ir.Function:
             break
     barriers = {node.barrier for node in ir.find(body, ir.Collective)}
     used = {place.array for node in ir.walk(body) for place in ir.places(node)} | barriers
+    tiles = ir.find(body, ir.TileStatement)
+    if any(array.trusted for array in kernel.arrays) and any(node.uses_scratch for node in tiles):
+        from oxide.compiler.ir.scratch import is_scratch
+
+        used |= {array for array in kernel.arrays if is_scratch(array)}
     if unused := {array for array in kernel.arrays if array not in used and array.parameter is None}:
         body = _Sweep(_live(body), unused).body(body)
     return replace(kernel, body=body, arrays=tuple(array for array in kernel.arrays if array not in unused))

@@ -10,6 +10,7 @@ from oxide.lang.tiles.values import (
     SharedTile,
     Tile,
     Window,
+    atomic_add,
     column_numbers,
     full,
     load,
@@ -21,6 +22,6 @@ from oxide.lang.tiles.values import (
 )
 
 __all__ = [
-    "SharedTile", "Tile", "Window", "column_numbers", "full", "load", "map", "mma", "pipeline", "row_numbers", "store",
-    "where", "window", "zeros",
+    "SharedTile", "Tile", "Window", "atomic_add", "column_numbers", "full", "load", "map", "mma", "pipeline",
+    "row_numbers", "store", "where", "window", "zeros",
 ]  # fmt: skip

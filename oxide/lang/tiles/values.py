@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from oxide.lang.slices import MutSlice, MutSlice2D, Slice, Slice2D
 
     Operand: TypeAlias = "Tile[Any] | float"
+    Mask: TypeAlias = "Tile[Any] | bool | None"
 Pair: TypeAlias = tuple[int, int]
 
 
@@ -38,7 +39,7 @@ class _Handle(Generic[T]):
 class Tile(_Handle[T]):
     """A matrix in the block's registers. It never changes; operators give new tiles, and broadcast as NumPy's do.
 
-    It has 1 row, or 16 for each warp times a whole number. It has 1 column, or a multiple of 8.
+    It may have any shape that fits. Multiples of 16 rows and 8 columns waste no registers.
     """
 
     if TYPE_CHECKING:
@@ -57,6 +58,21 @@ class Tile(_Handle[T]):
 
         def row_reduce(self, function: Callable[[T, T], T], /) -> Tile[T]:
             """Each row, combined in no set order by an associative and commutative function."""
+
+        def column_sum(self) -> Tile[T]:
+            """The sum of each column, as a tile of one row. Half precision is added in f32."""
+
+        def column_max(self) -> Tile[T]:
+            """The greatest of each column, as a tile of one row. A `nan` wins."""
+
+        def column_min(self) -> Tile[T]:
+            """The least of each column, as a tile of one row. A `nan` wins."""
+
+        def column_reduce(self, function: Callable[[T, T], T], /) -> Tile[T]:
+            """Each column, combined in no set order by an associative and commutative function."""
+
+        def transpose(self) -> Tile[T]:
+            """Rows and columns exchanged. It goes through shared memory, unlike a `SharedTile`'s."""
 
         def __neg__(self) -> Tile[T]: ...
         def __invert__(self) -> Tile[T]: ...
@@ -129,21 +145,36 @@ def column_numbers(columns: int, /) -> Tile[int]:
 
 
 @overload
-def load(array: Slice2D[T], origin: Pair, shape: Pair, *, fill: float = 0) -> Tile[T]: ...
+def load(array: Slice2D[T], origin: Pair, shape: Pair, *, fill: float = 0, mask: Mask = None) -> Tile[T]: ...
 @overload
-def load(array: Slice[T], origin: int, shape: Pair, *, fill: float = 0) -> Tile[T]: ...
+def load(array: Slice[T], origin: int, shape: Pair, *, fill: float = 0, mask: Mask = None) -> Tile[T]: ...
 @kernel_only
-def load(array: Any, origin: Any, shape: Pair, *, fill: float = 0) -> Any:
-    """The elements from `origin` on. Those outside the array are `fill`. A 1-D array gives one row or one column."""
+def load(array: Any, origin: Any, shape: Pair, *, fill: float = 0, mask: Mask = None) -> Any:
+    """The elements from `origin` on. Those outside the array or view, or where `mask` is false, are `fill`.
+
+    A 1-D array gives one row or one column. The mask broadcasts to the shape.
+    """
 
 
 @overload
-def store(array: MutSlice2D[Any], origin: Pair, tile: Tile[Any]) -> None: ...
+def store(array: MutSlice2D[Any], origin: Pair, tile: Tile[Any], *, mask: Mask = None) -> None: ...
 @overload
-def store(array: MutSlice[Any], origin: int, tile: Tile[Any]) -> None: ...
+def store(array: MutSlice[Any], origin: int, tile: Tile[Any], *, mask: Mask = None) -> None: ...
 @kernel_only
-def store(array: Any, origin: Any, tile: Tile[Any]) -> None:
-    """Write a tile from `origin` on, converting as any store does. What falls outside the array is left out."""
+def store(array: Any, origin: Any, tile: Tile[Any], *, mask: Mask = None) -> None:
+    """Write a tile from `origin` on, converting as any store does.
+
+    What falls outside the array or view, or where `mask` is false, is left out.
+    """
+
+
+@overload
+def atomic_add(array: MutSlice2D[Any], origin: Pair, tile: Tile[Any], *, mask: Mask = None) -> None: ...
+@overload
+def atomic_add(array: MutSlice[Any], origin: int, tile: Tile[Any], *, mask: Mask = None) -> None: ...
+@kernel_only
+def atomic_add(array: Any, origin: Any, tile: Tile[Any], *, mask: Mask = None) -> None:
+    """As `store`, but each element is added by a relaxed atomic, so the tiles of different blocks may overlap."""
 
 
 @kernel_only

@@ -8,6 +8,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir import tiles
 from oxide.compiler.ir.integers import Integer
 from oxide.compiler.ir.layouts import RegisterLayout, fragments
+from oxide.compiler.lower.tiles.exchanges import exchange
 from oxide.compiler.lower.tiles.stages import TileEmitter
 from oxide.compiler.operations.memory import wide_store
 from oxide.compiler.operations.tiles import JOIN_HALVES, SPLIT_WORD
@@ -39,6 +40,10 @@ class TileRegisters:
                 old = (isinstance(tile, ir.Var) and tile.layout) or new
                 halves = self.exchanged(old.renumbered(self.of(tile, old), old.by_rows()))
                 self.registers[result] = new.by_rows().renumbered(halves, new)
+            case tiles.Exchange((result,), (tile,)) if new := result.layout:
+                source = isinstance(tile, ir.Var) and tile.layout
+                values = self.of(tile, source or new)
+                self.registers[result] = exchange(b, node, values, source, new) if source else values
             case tiles.LoadTile((result,)):
                 view, layout = b.view(node.tile), fragments(*node.tile.shape, node.tile.pipeline.consumers.warps)
                 self.registers[result] = [view.load(*at) for at in self.positions(layout, node.tile)]
@@ -47,10 +52,10 @@ class TileRegisters:
                 view, layout = b.view(node.tile), fragments(*node.tile.shape, node.tile.pipeline.consumers.warps)
                 values, kind = self.of(tile, layout), node.tile.element
                 b.sync("block")
-                for k, at in list(enumerate(self.positions(layout, node.tile)))[::2]:
-                    b.call(
-                        wide_store(kind, 2, shared_row=True), *values[k : k + 2], places=[view.place(*at, kind=kind)]
-                    )
+                with b.when(ir.TRUE, *(copy.equals(0).value for copy in layout.copies(b.thread))):
+                    for k, at in list(enumerate(self.positions(layout, node.tile)))[::2]:
+                        place = view.place(*at, kind=kind)
+                        b.call(wide_store(kind, 2, shared_row=True), *values[k : k + 2], places=[place])
                 b.proxy_fence()
                 b.sync("block")
             case _:

@@ -1,4 +1,4 @@
-"""Making tiles, and work on each element or each row. Elements go through the ordinary translation, one by one."""
+"""Making tiles, and work on each element. Elements go through the ordinary translation, one by one."""
 
 from __future__ import annotations
 
@@ -8,19 +8,18 @@ from collections.abc import Callable, Sequence
 from oxide.compiler.frontend import calls, comparison, operators
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
-from oxide.compiler.frontend.primitives.tiles import kinds
+from oxide.compiler.frontend.primitives.tiles import conversions, kinds
 from oxide.compiler.frontend.primitives.tiles.kinds import Registers, RegisterTile, TileShape, known
-from oxide.compiler.frontend.promotion import convert, present, promote, real_as_held, working
+from oxide.compiler.frontend.promotion import convert, present, promote, real_as_held
 from oxide.compiler.frontend.registry import method, primitive
 from oxide.compiler.frontend.type_arguments import element_named
-from oxide.compiler.frontend.values import Handle, Number, Static, Value, describe, zero
+from oxide.compiler.frontend.values import Handle, Number, Value, zero
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import freeze
 from oxide.compiler.ir.integers import Integer
-from oxide.compiler.operations.tiles import extreme
 from oxide.compiler.types import Scalar
 from oxide.errors import Note
-from oxide.lang import tiles, warp
+from oxide.lang import tiles
 
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 
@@ -43,25 +42,37 @@ def _broadcast(b: Builder, operands: Sequence[RegisterTile]) -> TileShape:
     return kinds.checked(b, TileShape(*(joined([tile.shape[axis] for tile in operands]) for axis in (0, 1))))
 
 
-def _pure(b: Builder, compute: Callable[[], Value], what: str) -> tuple[Number, list[ir.Value]]:
+def pure(
+    b: Builder, compute: Callable[[], Value], what: str, is_real: Callable[[], ir.Value]
+) -> tuple[Number, list[ir.Value]]:
     """One element's result, and the values from outside that it was made of.
 
     Its code runs once for each copy of an element, in whichever thread holds that, so it may not be able to tell.
+    Padding holds anything, so code that could fault, loop or read memory runs only where the element `is_real`.
     """
     moment, first_array = b.now(), len(b.arrays)
     with b.into([]) as code, b.without_steps():
         result = real_as_held(b, compute(), f"the result of {what}")
-    b.code.extend(code)
-    used, own = [result.value], b.arrays[first_array:]
+    used, own, is_total = [result.value], b.arrays[first_array:], True
     for node in ir.walk(freeze(code)):
         used += ir.operands(node)
+        is_total &= isinstance(node, ir.Let | ir.Call | ir.If | ir.Block | ir.Jump) and not ir.places(node)
         if _tells_threads_apart(node, own):
             fix = (
                 "let it compute with its arguments and read arrays; tiles.row_numbers and column_numbers give positions"
             )
             message = f"{what} must be the same function in every thread, with no effects"
             raise b.error("oxide-unsupported", message, fix, Note("which this is not", node.span))
-    return result, [value for value in used if b.predates(value, moment)]
+    outside = [value for value in used if b.predates(value, moment)]
+    if is_total or (condition := is_real()) == ir.TRUE:
+        b.code.extend(code)
+        return result, outside
+
+    def guarded() -> list[ir.Value]:
+        b.code.extend(code)
+        return [result.value]
+
+    return Number(b.choose(condition, guarded, [zero(result.type)])[0], result.type), outside
 
 
 def _tells_threads_apart(node: ir.Statement, own: Sequence[ir.Array]) -> bool:
@@ -85,9 +96,10 @@ def each(frame: Frame, what: str, function: Callable[..., Value], operands: Sequ
         raise b.error("oxide-type", f"{what} needs at least one Tile", "for numbers alone, leave it out")
     shape, results, used = _broadcast(b, inputs), [], list[ir.Value]()
     layout = shape.layout(b)
-    columns = [x.numbers(b, layout) if isinstance(x, RegisterTile) else [x] * layout.size for x in given]
-    for arguments in zip(*columns, strict=True):
-        result, outside = _pure(b, functools.partial(function, *arguments), what)
+    columns = [conversions.broadcast(b, x, shape) if isinstance(x, RegisterTile) else [x] * layout.size for x in given]
+    edges = conversions.Edges(b, layout, shape.exact(b))
+    for offset, arguments in zip(layout.offsets, zip(*columns, strict=True), strict=True):
+        result, outside = pure(b, functools.partial(function, *arguments), what, functools.partial(edges.hold, offset))
         own = [x.value for x, source in zip(arguments, given, strict=True) if isinstance(source, RegisterTile)]
         results.append(result)
         used += [value for value in outside if value not in own]
@@ -156,87 +168,3 @@ def _positions(b: Builder, shape: TileShape, axis: int) -> Value:
     first = layout.of_thread(Integer(b, b.geometry("thread_idx", 0)))[axis]
     kinds.together(b, [])
     return kinds.tile(b, Scalar.INT, shape, [(first + offset[axis]).value for offset in layout.offsets])
-
-
-def _reduce(
-    frame: Frame,
-    source: RegisterTile,
-    what: str,
-    work: Scalar,
-    join: Callable[[Number, Number], Value],
-    symmetric: bool,
-) -> list[Number]:
-    """Each row's result, alike in the lanes that share it. `symmetric` says that `join` commutes to the bit."""
-    b, used = frame.builder, list[ir.Value]()
-
-    def joined(*numbers: Number) -> Number:
-        result, outside = _pure(b, lambda: join(*numbers), what)
-        used.extend(value for value in outside if value not in (numbers[0].value, numbers[1].value))
-        if promote(b, [result, numbers[0]]) is not work:
-            message = f"{what} gives {describe(result)} for two of {work}"
-            raise b.error("oxide-type", message, f"convert the tile first, with .astype({result.type})")
-        return convert(b, result, work)
-
-    kinds.together(b, [source.mark])
-    layout, totals = source.shape.layout(b), []
-    rows: dict[int, list[Number]] = {}
-    for (row, _), number in zip(layout.offsets, source.numbers(b), strict=True):
-        rows.setdefault(row, []).append(convert(b, number, work))
-    for terms in rows.values():
-        while len(terms) > 1:
-            # Pairwise, which both rounds less and leaves more to do at once.
-            terms = [*map(joined, terms[::2], terms[1::2]), *terms[len(terms) & ~1 :]]
-        (total,) = terms
-        for distance in layout.along_rows():
-            mask = Number(ir.Const(distance, Scalar.I64), Scalar.INT, constant=True)
-            both = [total, real_as_held(b, frame.call(Static(warp.shuffle_xor), total, mask))]
-            if not symmetric:
-                is_first = b.test("eq", b.index_op("and", b.geometry("thread_idx", 0), distance), zero(Scalar.I64))
-                both = [Number(b.select(is_first, x.value, y.value), work) for x, y in (both, both[::-1])]
-            total = joined(*both)
-        totals.append(total)
-    kinds.together(b, used)
-    return totals
-
-
-def _column(b: Builder, source: RegisterTile, kind: Scalar, totals: Sequence[Number]) -> Value:
-    return kinds.tile(
-        b, kind, TileShape(source.shape.rows, ir.ONE), [convert(b, total, kind).value for total in totals]
-    )
-
-
-@method(Registers, "row_sum")
-def _row_sum(frame: Frame, self: Handle) -> Value:
-    """Narrow integers and 8-bit floats widen, as they do in `block.sum`."""
-    b, source = frame.builder, kinds.in_registers(frame.builder, self, "row_sum")
-    kind = Scalar.INT if not source.element.is_float and source.element.bits < 32 else source.element
-    kind = Scalar.F32 if kind.is_float8 else kind
-    work = working(kind) if kind.is_float else kind
-    totals = _reduce(frame, source, "row_sum", work, lambda x, y: operators.binary(frame, "+", x, y), symmetric=True)
-    return _column(b, source, kind, totals)
-
-
-def _extreme(frame: Frame, self: Handle, greatest: bool) -> Value:
-    b, what = frame.builder, "row_max" if greatest else "row_min"
-    source = kinds.in_registers(b, self, what)
-    work = working(source.element) if source.element.is_float else source.element
-
-    def join(x: Number, y: Number) -> Value:
-        if work is Scalar.F32:
-            return Number(b.apply(extreme(greatest), x.value, y.value), work)
-        ahead = comparison.compare(b, ">" if greatest else "<", x, y).value
-        return Number(b.select(b.test("or", ahead, comparison.compare(b, "!=", x, x).value), x.value, y.value), work)
-
-    return _column(b, source, source.element, _reduce(frame, source, what, work, join, work is not Scalar.F64))
-
-
-method(Registers, "row_max")(lambda frame, self: _extreme(frame, self, greatest=True))
-method(Registers, "row_min")(lambda frame, self: _extreme(frame, self, greatest=False))
-
-
-@method(Registers, "row_reduce")
-def _row_reduce(frame: Frame, self: Handle, function: Value, /) -> Value:
-    b, what = frame.builder, "row_reduce's function"
-    source = kinds.in_registers(b, self, what)
-    totals = _reduce(frame, source, what, source.element, lambda x, y: frame.call(function, x, y), symmetric=False)
-    return _column(b, source, source.element, totals)

@@ -10,7 +10,6 @@ mypy may not know a shape or the block. A side is then `None`, and one fragment 
 
 from __future__ import annotations
 
-import math
 import typing
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -23,17 +22,20 @@ from oxide.compiler.frontend.promotion import as_index, known_integer, present
 from oxide.compiler.frontend.registry import find_method
 from oxide.compiler.frontend.values import Handle, Kind, Number, Static, Tuple, Value, View, describe, integer
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.ir.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, RegisterLayout, fragments
+from oxide.compiler.ir.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, WIDEST_PRODUCT, RegisterLayout, fragments
 from oxide.compiler.ir.tiles import Pack, Unpack
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
 from oxide.tuples import NamedTuple
 
 MOST_REGISTERS = 256
-_TRANSPOSING = "only a pipeline's SharedTile has .transpose(); or load from a transposed view of the array"
+_TRANSPOSING = "write .transpose()"
 _INSTEAD = {
     **dict.fromkeys(("T", "trans", "transpose"), _TRANSPOSING),
-    **{name: f"a Tile has .row_{name}(), which gives one column" for name in ("sum", "max", "min", "reduce")},
+    **{
+        name: f"a Tile has .row_{name}(), which gives one column, and .column_{name}(), which gives one row"
+        for name in ("sum", "max", "min", "reduce")
+    },
     **dict.fromkeys(("to", "astype"), "a Tile has .astype(dtype)"),
 }
 """For what NumPy's and Triton's users will try."""
@@ -68,11 +70,12 @@ class TileKind(Kind):
     def attribute(self, frame: Frame, handle: Handle, name: str) -> Value | None:
         if name == "shape":
             return Tuple(tuple(map(integer, self.sides(handle))))
-        own = "transpose" if self.annotation is tiles.SharedTile else "astype"
-        if name in _INSTEAD and name != own:
+        if name in _INSTEAD and not find_method(type(self), name):
             fix = _INSTEAD[name]
             if self.annotation is tiles.SharedTile and fix != _TRANSPOSING:
                 fix = f"copy it to registers with .load(); {fix}"
+            elif self.annotation is tiles.Window:
+                fix = _TO_TILE["Window"]
             raise frame.builder.error("oxide-type", f"a {self.describe()} has no `{name}`", fix)
         return Static(self.element.dtype) if name == "dtype" else None
 
@@ -111,11 +114,20 @@ class TileShape(NamedTuple):
     def is_column(self) -> bool:
         return known(self.columns) == 1
 
+    @property
+    def transposed(self) -> TileShape:
+        return TileShape(self.columns, self.rows)
+
+    def exact(self, b: Builder) -> tuple[int, int] | None:
+        """Its sides, unless mypy does not know them or the block."""
+        rows, columns = known(self.rows), known(self.columns)
+        return (rows, columns) if rows and columns and warps(b) else None
+
     def layout(self, b: Builder, run: int = 2) -> RegisterLayout:
-        rows, count = known(self.rows), warps(b)
+        rows, columns, count = known(self.rows), known(self.columns) or FRAGMENT_COLUMNS, warps(b)
         if not (rows and count):
-            rows = 1 if self.is_row else FRAGMENT_ROWS * (count or 1)
-        return fragments(rows, known(self.columns) or FRAGMENT_COLUMNS, count or 1, run)
+            rows, columns = 1 if self.is_row else FRAGMENT_ROWS * (count or 1), min(columns, WIDEST_PRODUCT)
+        return fragments(rows, columns, count or 1, run)
 
 
 class RegisterTile(NamedTuple):
@@ -127,13 +139,12 @@ class RegisterTile(NamedTuple):
     leaves: tuple[ir.Value, ...]
     """A tile of floats is one value. Integers may be indices, which the analyses follow, so each has its own."""
 
-    def numbers(self, b: Builder, layout: RegisterLayout | None = None) -> list[Number]:
-        """This thread's elements, broadcast to the layout of a tile that is at least as large."""
-        own = self.shape.layout(b)
-        values = unpacked(b, self.leaves[0], own) if self.element.is_float else self.leaves
-        (rows, columns), registers = own.shape, own.offsets
-        offsets = (layout or own).offsets
-        return [Number(values[registers[row % rows, column % columns]], self.element) for row, column in offsets]
+    def values(self, b: Builder) -> Sequence[ir.Value]:
+        """This thread's elements."""
+        return unpacked(b, self.leaves[0], self.shape.layout(b)) if self.element.is_float else self.leaves
+
+    def numbers(self, b: Builder) -> list[Number]:
+        return [Number(value, self.element) for value in self.values(b)]
 
 
 def packed(b: Builder, layout: RegisterLayout, values: Sequence[ir.Value]) -> ir.Var:
@@ -217,24 +228,22 @@ def shape_from(b: Builder, value: Value) -> TileShape:
 
 def checked(b: Builder, shape: TileShape) -> TileShape:
     """A shape that the block's registers can hold."""
-    rows, columns, count = known(shape.rows), known(shape.columns), warps(b)
-    step = FRAGMENT_ROWS * (count or 1)
-    if rows not in (None, 1) and (rows < 1 or rows % step):
-        message = f"a tile has 1 row or {FRAGMENT_ROWS} for each warp, so here a multiple of {step}, not {rows}"
-        fewer = (
-            f", or declare block={ir.WARP * math.gcd(rows // FRAGMENT_ROWS, count or 1)}"
-            if rows > 0 and rows % FRAGMENT_ROWS == 0
-            else ""
-        )
-        raise b.error("oxide-type", message, f"round the rows up to {max(rows + -rows % step, step)}{fewer}")
-    if columns not in (None, 1) and (columns < 1 or columns % FRAGMENT_COLUMNS):
-        message = f"a tile has 1 column or a multiple of {FRAGMENT_COLUMNS}, not {columns}"
-        raise b.error("oxide-type", message, "round it up; loads and stores leave out what is past an array's edge")
-    if (size := shape.layout(b).size) > MOST_REGISTERS:
+    count = warps(b)
+    for length in map(known, shape):
+        if length is not None and length < 1:
+            raise b.error("oxide-type", f"each side of a tile is at least 1, not {length}", "give it a positive length")
+    if (sides := shape.exact(b)) and count and (size := shape.layout(b).size) > MOST_REGISTERS:
         message = f"this tile gives each thread {size} elements, past the limit of {MOST_REGISTERS}"
-        # More warps share only rows, 16 at a time.
-        bands = shape.layout(b).shape[0] // FRAGMENT_ROWS
-        enough = (n for n in range(2, ir.WARP + 1) if bands % n == 0 and size * (count or 1) <= n * MOST_REGISTERS)
-        larger = f", or declare block={ir.WARP * more}" if not shape.is_row and (more := next(enough, 0)) else ""
-        raise b.error("oxide-type", message, f"use a smaller tile{larger}")
+        raise b.error("oxide-type", message, smaller(sides, count, MOST_REGISTERS // 2))
     return shape
+
+
+def smaller(sides: tuple[int, int], count: int, most: int) -> str:
+    """The fix for a tile that must give each thread at most so many elements."""
+    rows, columns = sides
+    while fragments(rows, columns, count).size > most:
+        rows, columns = (-(-rows // 2), columns) if rows > columns else (rows, -(-columns // 2))
+    # A block of 512 threads leaves each only 128 registers.
+    blocks = (n for n in (2, 4, 8, 16, 32) if n > count and fragments(*sides, n).size <= min(most, 1024 // n))
+    larger = f", or declare block={ir.WARP * more}" if (more := next(blocks, 0)) else ""
+    return f"use a smaller tile, such as {rows} by {columns}{larger}"

@@ -64,6 +64,9 @@ def _multiply(b: Builder, first: Value, second: Value, accumulator: Value, tf32:
     if _differ(left.shape.columns, right.shape.rows) or left.shape.is_row:
         fix = "give the first 16 rows for each warp, and as many columns as the second has rows"
         raise b.error("oxide-type", f"tiles.mma cannot multiply {factors}", fix)
+    if (rows := known(left.shape.rows)) and rows % (band := 16 * (kinds.warps(b) or 1)):
+        message = f"a product has 16 rows for each warp, so here a multiple of {band}, not {rows}"
+        raise b.error("oxide-type", message, f"round the rows up to {rows + -rows % band}")
     allowed = comparison.truth(b, tf32)
     if left.element is Scalar.F32 and allowed != ir.TRUE and not (b.speculative and allowed != ir.FALSE):
         message = "tensor cores round f32 factors to 10 bits of fraction"

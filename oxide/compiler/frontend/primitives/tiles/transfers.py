@@ -1,7 +1,8 @@
 """Loads and stores between arrays and tiles in registers.
 
 They are ordinary loops of ordinary accesses, each under a test that it is in range. So the race prover sees which
-thread touches which element, and needs to know nothing of tiles.
+thread touches which element, and needs to know nothing of tiles. The range is the view's own, so a tile stops at the
+end of a segment, and padding is out of range too.
 """
 
 from __future__ import annotations
@@ -12,11 +13,11 @@ from collections.abc import Callable, Sequence
 from oxide.compiler.frontend import arrays, elements, merging, views
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
-from oxide.compiler.frontend.primitives.tiles import kinds
-from oxide.compiler.frontend.primitives.tiles.kinds import TileShape, known
+from oxide.compiler.frontend.primitives.tiles import conversions, kinds
+from oxide.compiler.frontend.primitives.tiles.kinds import RegisterTile, TileShape, known
 from oxide.compiler.frontend.promotion import as_index, present
 from oxide.compiler.frontend.registry import primitive
-from oxide.compiler.frontend.values import NONE, Value, View, describe, integer
+from oxide.compiler.frontend.values import NONE, Number, Value, View, describe, integer, is_none
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.integers import Integer
 from oxide.compiler.ir.layouts import CHUNK, RegisterLayout
@@ -24,6 +25,9 @@ from oxide.compiler.ir.tiles import ConvertLayout
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
 from oxide.tuples import NamedTuple
+
+_NOUGHT = integer(0)
+_ADDABLE = (Scalar.I32, Scalar.U32, Scalar.I64, Scalar.U64, Scalar.F32, Scalar.F64, Scalar.F16, Scalar.BF16)
 
 
 class Area(NamedTuple):
@@ -85,19 +89,43 @@ def _converted(b: Builder, values: Sequence[ir.Value], old: RegisterLayout, new:
 class _Transfer:
     """A thread's share of a tile, as runs of neighbouring elements in a local array."""
 
-    def __init__(self, b: Builder, where: Area, shape: TileShape, what: str) -> None:
+    def __init__(
+        self, b: Builder, where: Area, shape: TileShape, what: str, mask: Value, may_trade: bool = True
+    ) -> None:
         self.b, self.where, self.shape = b, where, shape
         if len(where.origin) == 1 and not (shape.is_row or shape.is_column):
             message = f"{what} on a 1-D array needs a tile of one row or one column"
             raise b.error("oxide-type", message, "give the array two axes")
+        own = shape.layout(b)
         # Two halves are a quarter of a sector, so four lanes trade them for runs that fill two.
-        trades = where.element.size == 2 and (known(shape.columns) or 1) % (2 * CHUNK) == 0 and not shape.is_row
-        self.layout = (shape.layout(b, CHUNK // 2) if trades else shape.layout(b)).by_rows()
-        self.registers = b.dense("tile", "local", where.element, (self.layout.size,))
-        b.arrays.append(self.registers)
+        trades = may_trade and where.element.size == 2 and is_none(mask) and not shape.is_row
+        trades = trades and (own.registers[0].base, own.lanes[0].base, own.registers[2].base % 4) == (2, 4, 0)
+        self.layout = (shape.layout(b, CHUNK // 2) if trades else own).by_rows()
+        self.registers = self.local(where.element)
+        self.mask = None if is_none(mask) else self.local(Scalar.BOOL)
+        if self.mask:
+            for number, value in enumerate(own.renumbered(_mask(b, mask, shape, what), self.layout)):
+                b.emit(ir.Store(_at(self.mask, number), value, b.span))
+
+    def local(self, element: Scalar) -> ir.Array:
+        self.b.arrays.append(array := self.b.dense("tile", "local", element, (self.layout.size,)))
+        return array
 
     def register(self, number: ir.Value | int) -> ir.Place:
-        return ir.Place(self.registers, (integer(number).value,), 0, ir.TRUE)
+        return _at(self.registers, number)
+
+    def hold(self, source: RegisterTile) -> None:
+        """Put a tile in the registers, converted as a store converts."""
+        b, where = self.b, self.where
+        values = [x for n in source.numbers(b) for x in elements.scalars(b, n, where.element, f"`{where.array.name}`")]
+        for number, value in enumerate(_converted(b, values, source.shape.layout(b), self.layout)):
+            b.emit(ir.Store(self.register(number), value, b.span))
+
+    def is_wanted(self, number: Integer) -> ir.Value:
+        if not self.mask:
+            return ir.TRUE
+        self.b.emit(ir.Load(wanted := self.b.variable(Scalar.BOOL), _at(self.mask, number.value), self.b.span))
+        return wanted
 
     def visit(self, move: Callable[[ir.Place, ir.Place], None], once: bool) -> None:
         """`move(memory, register)` for each element in range. With `once`, only one of an element's copies is moved."""
@@ -122,7 +150,7 @@ class _Transfer:
             indices = (*where.view.prefix, *((row, column)[axis].value for axis in axes))
             move(views.place(b, where.view._replace(prefix=indices), position, ir.TRUE), self.register(number.value))
 
-        if kinds.warps(b) is None or None in map(known, shape):
+        if not (sides := shape.exact(b)):
             # With no layout to go by, mypy proves the blocks apart as if each thread had whole rows.
             with b.counting(thread.value, shape.rows, b.geometry("block_dim", 0)) as down:
                 row = top + Integer(b, down)
@@ -133,21 +161,54 @@ class _Transfer:
             return
 
         chosen = [copy.equals(0).value for copy in layout.copies(thread)] if once else []
-        row, start = (origin + own for origin, own in zip((top, left), layout.of_thread(thread), strict=True))
+        within = list(layout.of_thread(thread))
+        row, start = top + within[0], left + within[1]
+        padded = [axis for axis in (0, 1) if layout.shape[axis] > sides[axis]]
+
+        def in_tile(axis: int, further: Integer | int = 0) -> ir.Value:
+            return (within[axis] + further < sides[axis]).value if axis in padded else ir.TRUE
+
         run, *digits = layout.registers
-        first, size = thread.like(0), layout.size
+        first, size, last = thread.like(0), layout.size, run.base - 1
         with contextlib.ExitStack() as nest:
             for digit in reversed(digits):
                 if digit is digits[0]:
-                    nest.enter_context(b.when(where.exists, inside(0, row), *chosen))
+                    nest.enter_context(b.when(where.exists, inside(0, row), in_tile(0), *chosen))
                 count, size = Integer(b, nest.enter_context(_below(b, digit.base))), size // digit.base
                 row, start, first = row + count * digit.down, start + count * digit.across, first + count * size
+                for axis in padded:
+                    within[axis] += count * digit.step(axis)
             # A run that is known to be whole can become one wide access.
-            with b.when(inside(1, start), inside(1, start + (run.base - 1))) as ragged, _below(b, run.base) as k:
+            wanted = [self.is_wanted(first + k) for k in range(run.base)] if self.mask else []
+            whole = inside(1, start), inside(1, start + last), in_tile(1, last), *wanted
+            with b.when(*whole) as ragged, _below(b, run.base) as k:
                 reach(row, start + Integer(b, k), first + Integer(b, k))
-            if run.base > 1:
-                with b.into(ragged), _below(b, run.base) as k, b.when(inside(1, column := start + Integer(b, k))):
-                    reach(row, column, first + Integer(b, k))
+            if last:
+                with b.into(ragged), _below(b, run.base) as k:
+                    column, number = start + Integer(b, k), first + Integer(b, k)
+                    with b.when(inside(1, column), in_tile(1, Integer(b, k)), self.is_wanted(number)):
+                        reach(row, column, number)
+
+
+def _at(array: ir.Array, number: ir.Value | int) -> ir.Place:
+    return ir.Place(array, (integer(number).value,), 0, ir.TRUE)
+
+
+def _mask(b: Builder, mask: Value, shape: TileShape, what: str) -> list[ir.Value]:
+    """Whether each of this thread's elements is wanted. A mask only takes accesses away, so it cannot add a race."""
+    mask = present(b, mask)
+    if isinstance(mask, Number) and mask.type.is_bool:
+        kinds.together(b, [mask.value])
+        return [mask.value] * shape.layout(b).size
+    given = kinds.in_registers(b, mask, f"the mask of {what}")
+    if not given.element.is_bool:
+        raise b.error("oxide-type", f"a mask holds bool, not {given.element}", "compare it, as in `mask != 0`")
+    for own, wanted in zip(map(known, given.shape), map(known, shape), strict=True):
+        if own not in (None, 1, wanted) and wanted is not None:
+            message = f"a {describe(mask)} cannot mask a tile of {known(shape.rows)} by {known(shape.columns)}"
+            raise b.error("oxide-type", message, "make each side of the mask the tile's, or 1")
+    kinds.together(b, [given.mark])
+    return [number.value for number in conversions.broadcast(b, given, shape)]
 
 
 def _copy(b: Builder, target: ir.Place, source: ir.Place, kind: Scalar) -> None:
@@ -156,12 +217,14 @@ def _copy(b: Builder, target: ir.Place, source: ir.Place, kind: Scalar) -> None:
 
 
 @primitive(tiles.load)
-def _load(frame: Frame, array: Value, origin: Value, shape: Value, *, fill: Value = integer(0)) -> Value:  # noqa: B008
+def _load(
+    frame: Frame, array: Value, origin: Value, shape: Value, *, fill: Value = _NOUGHT, mask: Value = NONE
+) -> Value:
     b = frame.builder
     where, sides = area(b, array, origin, "tiles.load"), kinds.shape_from(b, shape)
     (outside,) = elements.scalars(b, fill, where.element, f"a tile of `{where.array.name}`")
     kinds.together(b, [*where.leaves, outside])
-    transfer = _Transfer(b, where, sides, "tiles.load")
+    transfer = _Transfer(b, where, sides, "tiles.load", mask)
     for number in range(transfer.layout.size):
         b.emit(ir.Store(transfer.register(number), outside, b.span))
     transfer.visit(lambda memory, register: _copy(b, register, memory, where.element), once=False)
@@ -172,14 +235,34 @@ def _load(frame: Frame, array: Value, origin: Value, shape: Value, *, fill: Valu
 
 
 @primitive(tiles.store)
-def _store(frame: Frame, array: Value, origin: Value, tile: Value) -> Value:
+def _store(frame: Frame, array: Value, origin: Value, tile: Value, *, mask: Value = NONE) -> Value:
     b = frame.builder
     where, source = area(b, array, origin, "tiles.store", writing=True), kinds.in_registers(b, tile, "tiles.store")
     kinds.together(b, [*where.leaves, source.mark])
-    transfer = _Transfer(b, where, source.shape, "tiles.store")
-    numbers = source.numbers(b)
-    values = [x for number in numbers for x in elements.scalars(b, number, where.element, f"`{where.array.name}`")]
-    for number, value in enumerate(_converted(b, values, source.shape.layout(b), transfer.layout)):
-        b.emit(ir.Store(transfer.register(number), value, b.span))
+    transfer = _Transfer(b, where, source.shape, "tiles.store", mask)
+    transfer.hold(source)
     transfer.visit(lambda memory, register: _copy(b, memory, register, where.element), once=True)
+    return NONE
+
+
+@primitive(tiles.atomic_add)
+def _atomic_add(frame: Frame, array: Value, origin: Value, tile: Value, *, mask: Value = NONE) -> Value:
+    """Each element is one relaxed `atomic.add`, by just one of the threads that hold it.
+
+    So tiles may overlap, and the prover still refuses a plain access that nothing orders with them.
+    """
+    b, what = frame.builder, "tiles.atomic_add"
+    where, source = area(b, array, origin, what, writing=True), kinds.in_registers(b, tile, what)
+    if where.element not in _ADDABLE:
+        message = f"{what} cannot work on `{where.array.name}`, which holds {where.element}"
+        raise b.error("oxide-type", message, f"use an array of one of {', '.join(map(str, _ADDABLE))}")
+    kinds.together(b, [*where.leaves, source.mark])
+    transfer = _Transfer(b, where, source.shape, what, mask, may_trade=False)
+    transfer.hold(source)
+
+    def add(memory: ir.Place, register: ir.Place) -> None:
+        b.emit(ir.Load(value := b.variable(where.element), register, b.span))
+        b.emit(ir.Atomic(None, "add", memory, (value,), "relaxed", "device", b.span))
+
+    transfer.visit(add, once=True)
     return NONE
