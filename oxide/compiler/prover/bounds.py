@@ -46,6 +46,7 @@ class Bounds:
         self._proved: dict[Term, bool] = {}
         self._stated = [-test.args[0] for test in conjuncts(formula) if test.op == "le"]
         facts = [*self._stated, *(fact for atom in terms.subterms([formula]) for fact in self._by_definition(atom))]
+        facts += _doublings(formula, self._stated)
         facts += [part for fact in self._stated for part in _unclipped(fact)]
         self._simple = all_of(fact >= 0 for fact in facts if _is_simple(fact))
         self._facts: dict[tuple[int, bool], list[_Fact]] = {}
@@ -180,6 +181,14 @@ class Bounds:
 def _is_simple(fact: Term) -> bool:
     """Whether it is about one atom, whose interval can then stand for it."""
     return sum(len(factors(part)) for part in monomials(fact)) <= 1
+
+
+def _doublings(formula: Term, stated: Sequence[Term]) -> Iterator[Term]:
+    """What is not negative since `2**x` is at least `2**k * 2**y`, where it is stated that `x` is at least `y + k`."""
+    powers = [term for term in terms.subterms([formula]) if term.op == "pow2" and term.low > 0]
+    for (large, small), fact in itertools.product(itertools.permutations(powers, 2), stated):
+        if (gap := large.args[0] - small.args[0] - fact).is_const and 0 <= gap.low < 64:
+            yield large - small * (1 << gap.low)
 
 
 def _unclipped(fact: Term) -> list[Term]:

@@ -51,33 +51,35 @@ class Deduction:
 
 
 def _refutes(context: Z3Context, formula: Term, splits: int) -> bool:
-    tried: set[Term] = set()
-    while True:
-        formula = digits.simplified(formula, context.charge)
-        if formula is FALSE:
-            return True
-        problem = Relaxation(context, formula, thorough=True)
-        cases = [case.condition for case in digits.cases(formula)]
+    known: set[Term] = set()
+    while (formula := digits.simplified(formula, context.charge)) is not FALSE:
+        known.update(conjuncts(formula))
         readings = products.readings(formula)
-        equations = [equal(reading.rows, 0) & equal(reading.rest, 0) for reading in readings]
-        problem.split(reading.rows for reading in readings)
-        problem.declare([*cases, *equations])
-        if (model := problem.solve()) is not None:
-            pairs = [(stride, rows) for stride, rows, _ in readings if not stride.is_const]
-            problem.consider(dict.fromkeys([*pairs, *products.more_products(problem.seen)]))
-            model = problem.refine(model)
+        claims = [case.condition for case in digits.cases(formula)]
+        claims += [equal(reading.rows, 0) & equal(reading.rest, 0) for reading in readings]
+        claims = [one for one in dict.fromkeys(claims) if one is not FALSE and not known.issuperset(conjuncts(one))]
+        problem, model = _relaxed(context, formula, readings, claims)
         if model is None or not wrong_atoms(problem.original, model):
             return model is None
-        known = set(conjuncts(formula)) | tried
-        claims = [claim for claim in dict.fromkeys([*cases, *equations]) if not known.issuperset(conjuncts(claim))]
-        claims = [claim for claim in claims if claim is not FALSE]
         if not (learnt := _implied(problem, claims, model)):
-            break
-        tried.update(conjuncts(all_of(learnt)))
+            cases = (claims[0], ~claims[0]) if claims and splits else ()
+            return bool(cases) and all(_refutes(context, formula & case, splits - 1) for case in cases)
         formula &= all_of(learnt)
-    if not splits or not claims:
-        return False
-    return all(_refutes(context, formula & case, splits - 1) for case in (claims[0], ~claims[0]))
+        known.update(conjuncts(formula))
+    return True
+
+
+def _relaxed(
+    context: Z3Context, formula: Term, readings: Sequence[products.Reading], claims: Sequence[Term]
+) -> tuple[Relaxation, Model | None]:
+    """A linear problem that can speak of some claims, and a solution that breaks none of its lemmas, if it has one."""
+    problem = Relaxation(context, formula, thorough=True)
+    problem.split(reading.rows for reading in readings)
+    problem.declare(claims)
+    if (model := problem.solve()) is not None:
+        pairs = [(stride, rows) for stride, rows, _ in readings if not stride.is_const]
+        problem.consider(dict.fromkeys([*pairs, *products.more_products(problem.seen)]))
+    return problem, problem.refine(model)
 
 
 def _implied(problem: Relaxation, claims: Sequence[Term], model: Model) -> list[Term]:

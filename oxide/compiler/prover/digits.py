@@ -44,6 +44,7 @@ def _steps(formula: Term, bounds: Bounds) -> Iterator[Term]:
     """What the formula may become next, the most promising first. Each is the formula itself if nothing is learnt."""
     tests = conjuncts(formula)
     unsettled = (case.condition for case in cases(formula) if not set(tests).issuperset(conjuncts(case.condition)))
+    yield FALSE if any(~test in tests for test in tests if test.op == "le") else formula
     yield all_of(_by_digits(test, bounds) if test.op == "eq" else test for test in tests)
     splits = ((gap, _by_digits(gap, bounds)) for gap in (equal(gap, 0) for gap in products.differences(formula)))
     yield formula & all_of(split for gap, split in splits if split is not gap or _is_short(gap))

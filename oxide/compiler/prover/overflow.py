@@ -93,7 +93,7 @@ class Overflow:
         if inner := [atom for atom in terms.subterms([term]) if atom in self._differences]:
             condition = terms.all_of(self._differences[atom][0] for atom in inner)
             plain = arithmetic.Substitution({atom: self._differences[atom][1] for atom in inner})(term)
-        if not self.at_most(plain, kind.high):
+        if plain.high > kind.high and not self.at_most(plain, kind.high):
             return arithmetic.wrap(term, kind)
         value = terms.ite(condition, arithmetic.unsigned(plain, kind), arithmetic.wrap(term, kind))
         if value.op in ("wrap", "unsigned", "ite"):

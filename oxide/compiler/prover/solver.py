@@ -4,7 +4,7 @@ The first problem forgets what products and bit operations are, bar some lemmas;
 the formula. If it has one that gets such an operation wrong, more lemmas follow. After those, the search fixes an
 operand at the value found, which makes the operation linear, decides that case, and moves to another value. That
 ends in a proof where the operand has few values (a shift count, a power of two), and often in a counterexample
-otherwise.
+otherwise. Along the way, `deduction` tries for a proof that needs no values.
 """
 
 from __future__ import annotations

@@ -210,11 +210,13 @@ class Grid:
         symbolic = {"div": arithmetic.floordiv, "mod": arithmetic.mod, "least": arithmetic.minimum, "eq": terms.equal}
         symbolic = {name: lambda a, b, f=f: f(term(a), term(b)) for name, f in symbolic.items()}
         concrete = {"div": np.floor_divide, "mod": np.mod, "least": np.minimum, "eq": np.equal}
+        symbolic["shift"], concrete["shift"] = arithmetic.power_of_two, lambda a: np.where(a >= 0, 1 << abs(a), 0)
         with np.errstate(divide="ignore"):
             return eval(text, symbolic | self.terms), eval(text, concrete | self.arrays)
 
     def size(self):
-        return self.random.choice(["a", "a", "b", "b", "p", "q", "(a * b)", "(a + 1)", "(b * 2)", "2", "div(q, 2)"])
+        compound = ["(a * b)", "(a + 1)", "(b * 2)", "2", "div(q, 2)", "shift(a)", "shift(b)"]
+        return self.random.choice([*"aabbpq", *compound])
 
     def index(self, depth):
         """Text with `{0}` for a thread's index."""
@@ -231,7 +233,7 @@ class Grid:
         bound = f"{self.size()} * {self.size()}" if self.random.random() < 0.5 else self.size()
         bound = bound if bound[0] != "2" else "a"
         return self.random.choice(
-            [f"({self.index(self.random.choice([0, 0, 0, 1]))} < {bound})"] * 4 + ["(p < q)", "(p > 0)"]
+            [f"({self.index(self.random.choice([0, 0, 0, 1]))} < {bound})"] * 4 + ["(p < q)", "(p > 0)", "(a < b)"]
         )
 
 
@@ -261,11 +263,27 @@ def collisions(seeds):
         yield seed, formula, holds.any()
 
 
-def test_deduction_refutes_only_what_never_holds(seeds=range(120)):
+def test_deduction_refutes_only_what_never_holds():
     context, refuted = smt.Z3Context(), 0
-    for seed, formula, possible in collisions(seeds):
+    for seed, formula, possible in collisions(range(120)):
         context.reserve = 300_000
         found = Deduction(context, formula).in_full()
         assert not (found and possible), seed
         refuted += found
     assert refuted > 15
+
+
+def test_a_row_ends_by_a_multiple_of_its_length():
+    context, outcomes = smt.Z3Context(), set()
+    sizes = [("p", "q", "p"), ("p", "div(q, 2)", "p"), ("shift(a)", "shift(b)", "a"), ("a", "q", "a"), ("p", "b", "p")]
+    for (stride, bound, less), gap, slack in itertools.product(sizes, (0, 1, -1), (0, 1)):
+        grid, more = Grid(3), bound.replace("shift", "").replace("div(q, 2)", "q")
+        inside = (
+            f"({less} + {gap} <= {more}) & ({stride} > 0) & (j < {stride}) & (i * {stride} + j < {bound} + {slack})"
+        )
+        formula, holds = grid.read(f"{inside} & ((i + 1) * {stride} > {bound})")
+        context.reserve = 100_000
+        refuted = Deduction(context, formula).by_digits()
+        assert not (refuted and holds.any()), inside
+        outcomes.add(refuted)
+    assert outcomes == {True, False}
