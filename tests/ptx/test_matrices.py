@@ -15,7 +15,7 @@ from tests.ptx.triton_kernels import fixture
 
 DTYPES = {
     **{"f16": np.float16, "bf16": ml_dtypes.bfloat16, "tf32": np.float32, "f32": np.float32, "f64": np.float64},
-    **{"s8": np.int8, "u8": np.uint8, "s32": np.int32},
+    **{"s8": np.int8, "u8": np.uint8, "s32": np.int32, "e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2},
 }
 # The shape, and the types of D, A and B.
 FORMS = [
@@ -28,6 +28,8 @@ FORMS = [
     (16, 32, "satfinite.s32", "u8", "u8"),
     (16, 4, "f64", "f64", "f64"),
     (16, 16, "f64", "f64", "f64"),
+    (16, 32, "f32", "e4m3", "e5m2"),
+    (16, 32, "f32", "e5m2", "e4m3"),
 ]
 
 
@@ -80,6 +82,14 @@ def test_mma_at_the_edges_of_its_types():
     truncated = multiply(FORMS[3], np.full((16, 4), 1 + 2**-10 + 2**-11 + 2**-12), np.ones((4, 8)), np.zeros((16, 8)))
     assert (truncated == 4 + 2**-8).all()
     assert (multiply(FORMS[6], np.ones((16, 32)), np.ones((32, 8)), np.full((16, 8), 2**31 - 9)) == 2**31 - 1).all()
+
+
+@pytest.mark.parametrize("form", FORMS[-2:], ids=str)
+def test_mma_reads_every_8_bit_float(form):
+    for codes in np.arange(256, dtype=np.uint8).reshape(16, 16, 1):
+        a = np.where(np.eye(16, 32, dtype=bool), codes, np.uint8(0)).view(DTYPES[form[3]])
+        expected = fragments(np.repeat(codes.view(a.dtype).astype(np.float32), 8, 1), 2)
+        assert np.array_equal(multiply(form, a, np.ones((32, 8)), np.zeros((16, 8))), expected, equal_nan=True)
 
 
 def test_moving_matrices():

@@ -49,6 +49,12 @@ def every_layout(kernel, **options):
     return np.array_equal(c, 8 * (a.astype(np.float64) @ b))
 
 
+def left_in_registers(kernel, **options):
+    a, b, c = (integers((64, 64), kernel.dtype(position), position) for position in range(3))
+    kernel((1,), a, b, c, **options)
+    return np.array_equal(c, a.astype(np.float64) @ b.astype(np.float64).T)
+
+
 def add_box(kernel, **options):
     source, target = integers((3, 2, 5, 2, 12), np.float32, 0), integers((2, 3, 3, 2, 8), np.float32, 1)
     expected = target.copy()
@@ -102,6 +108,8 @@ WAIT = r"mbarrier.try_wait.*", "setp.eq.b32 complete, 0, 0;"
         ("multicast", WAIT),
         ("tma_f16_nt_32", (r"cp.async.bulk.wait_group.*",)),
         ("mma_f16_sums", (r"\.x4\.shared", ".x4.trans.shared")),
+        ("mma_e4m3_e5m2", ("e4m3.e5m2", "e5m2.e4m3")),
+        ("wgmma_e5m2_e4m3_registers", ("e5m2.e4m3", "e5m2.e5m2")),
         ("wgmma_layouts", (str((2 << 62) + (32 << 32) - 2**64), str((2 << 62) + (16 << 32) - 2**64))),
     ],
 )

@@ -15,7 +15,7 @@ from tests.ptx.harness import launch
 FOLDER = Path(__file__).with_name("triton")
 DTYPES = {
     **{"fp16": np.float16, "bf16": ml_dtypes.bfloat16, "fp32": np.float32, "fp64": np.float64},
-    **{"i8": np.int8, "i32": np.int32},
+    **{"i8": np.int8, "i32": np.int32, "fp8e4nv": ml_dtypes.float8_e4m3fn, "fp8e5": ml_dtypes.float8_e5m2},
 }
 # Triton numbers the types of a tensor map as the GPU does, and the driver differently.
 _DRIVER_TYPES = {8: 10, 9: 8, 10: 9}

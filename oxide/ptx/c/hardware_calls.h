@@ -27,6 +27,8 @@ typedef enum {
     TYPE_TF32,
     TYPE_TF32_FLUSHED,
     TYPE_S8,
+    TYPE_E4M3,
+    TYPE_E5M2,
 } Type;
 
 /* ---- Matrices ---- */

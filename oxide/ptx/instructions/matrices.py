@@ -5,18 +5,22 @@ from oxide.ptx.operation import PtxOperation, Translator
 from oxide.ptx.steps import MatrixOp, Wgmma
 from oxide.ptx.syntax import SIZES, Group, Operand, Register
 
+_BYTES, _FLOAT8 = ("s8", "u8"), ("e4m3", "e5m2")
+"""Each type of either pair can be multiplied by the other."""
+_FACTOR_SIZES = SIZES | dict.fromkeys(_FLOAT8, 1)
 # For each type of operand: its accumulators, and the shapes of `mma`.
 _ACCUMULATORS = {
     "f16": ("f32", "f16"),
     "bf16": ("f32",),
     "tf32": ("f32",),
-    "s8": ("s32",),
-    "u8": ("s32",),
+    **dict.fromkeys(_BYTES, ("s32",)),
+    **dict.fromkeys(_FLOAT8, ("f32",)),
     "f64": ("f64",),
 }
 _SHAPES = {
     **dict.fromkeys(("f16", "bf16"), ("m16n8k8", "m16n8k16")),
-    **dict.fromkeys(("s8", "u8"), ("m8n8k16", "m16n8k16", "m16n8k32")),
+    **dict.fromkeys(_BYTES, ("m8n8k16", "m16n8k16", "m16n8k32")),
+    **dict.fromkeys(_FLOAT8, ("m16n8k32",)),
     "tf32": ("m16n8k4", "m16n8k8"),
     "f64": ("m8n8k4", "m16n8k4", "m16n8k8", "m16n8k16"),
 }
@@ -43,7 +47,7 @@ def _types(operation: PtxOperation) -> tuple[str, str, str]:
     d, a = operation.require("f32", "f16", "s32", "f64"), operation.require(*_ACCUMULATORS)
     if d not in _ACCUMULATORS[a]:
         raise operation.error(f"cannot accumulate .{a} in .{d}")
-    return d, a, operation.require(*(("s8", "u8") if d == "s32" else (a,)))
+    return d, a, operation.require(*(_BYTES if a in _BYTES else _FLOAT8 if a in _FLOAT8 else (a,)))
 
 
 def _fields(operation: PtxOperation, d: str, a: str, b: str, m: int, n: int, k: int) -> str:
@@ -64,7 +68,7 @@ def _multiply(operation: PtxOperation) -> None:
     operation.arity(4)
     word = "b64" if d == "f64" else "b32"
     # In registers for each lane.
-    parts, results = k * SIZES[a] // (4 * SIZES[word]), m // 8 if d == "f16" else m // 4
+    parts, results = k * _FACTOR_SIZES[a] // (4 * SIZES[word]), m // 8 if d == "f16" else m // 4
     counts = (parts * m // 8, parts, results)
     reads = [_fragment(operation, *source, word) for source in zip(operation.operands[1:], counts, strict=True)]
     writes = _fragment(operation, operation.operands[0], results, word, written=True)
@@ -100,14 +104,14 @@ def _transpose(operation: PtxOperation) -> None:
 
 def _warpgroup_multiply(operation: PtxOperation) -> None:
     d, a, b = _types(operation)
-    k = 32 // SIZES[a]
+    k = 32 // _FACTOR_SIZES[a]
     widths = [n for n in range(8, 257, 8) if d != "s32" or n < 32 or n % 16 == 0]
     shape = operation.take(*(f"m64n{n}k{k}" for n in widths))
     if not shape or d == "f64":
         raise operation.error(f"does not have a shape that .{a} allows")
     n = int(shape[4:].partition("k")[0])
     in_registers = len(operation.operands) > 1 and isinstance(operation.operands[1], Group)
-    sign_count, transpose_count = 0 if d == "s32" else 2, 2 - in_registers if SIZES[a] == 2 else 0
+    sign_count, transpose_count = 0 if d == "s32" else 2, 2 - in_registers if _FACTOR_SIZES[a] == 2 else 0
     operation.arity(4 + sign_count + transpose_count)
     results, left, right, adds, *options = operation.operands
     signs = [operation.immediate(sign, (1, -1), "scales of 1 or -1") for sign in options[:sign_count]]

@@ -34,6 +34,12 @@ INLINE Quad widen_f16(Words bits) {
     return (Quad)((bits & 0x8000) << 16 | (tiny & subnormal) | (~tiny & normal));
 }
 
+/* Moved into a half, its bits are the same number divided by 256. Only all ones is a NaN. */
+INLINE Quad widen_e4m3(Words bits) {
+    Words rest = bits & 0x7f;
+    return widen_f16((bits & 0x80) << 8 | rest << 7 | ((Words)(rest == 0x7f) & 0x4000)) * 256;
+}
+
 /* 16 bytes to `4 * per_word(type)` values. */
 INLINE void unpack(Type type, const void *bytes, f32 *values) {
     Words words = *(const Words *)bytes;
@@ -42,6 +48,12 @@ INLINE void unpack(Type type, const void *bytes, f32 *values) {
     case TYPE_F16: out[0] = widen_f16(words), out[1] = widen_f16(words >> 16); break;
     case TYPE_BF16: out[0] = (Quad)(words << 16), out[1] = (Quad)(words & 0xffff0000); break;
     case TYPE_TF32: out[0] = (Quad)(words & 0xffffe000); break;
+    case TYPE_E5M2:
+        for (int byte = 0; byte < 4; byte++) out[byte] = widen_f16((words >> 8 * byte & 0xff) << 8);
+        break;
+    case TYPE_E4M3:
+        for (int byte = 0; byte < 4; byte++) out[byte] = widen_e4m3(words >> 8 * byte);
+        break;
     default:
         for (int byte = 0; byte < 4; byte++) {
             Words top = words << (24 - 8 * byte);
