@@ -163,6 +163,8 @@ class Mma(ir.TileStatement):
 
     a: StagedTile | None
     b: StagedTile
+    truncates: bool = False
+    """Factors of f32 lose their last 13 bits, where they would be rounded."""
 
 
 Operation: TypeAlias = Pack | Unpack | ConvertLayout | Exchange | PipelineStep | StoreTile | LoadTile | Mma

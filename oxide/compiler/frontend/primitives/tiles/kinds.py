@@ -137,11 +137,11 @@ class RegisterTile(NamedTuple):
     shape: TileShape
     mark: ir.Value
     leaves: tuple[ir.Value, ...]
-    """A tile of floats is one value. Integers may be indices, which the analyses follow, so each has its own."""
+    """One value for the tile if `is_whole`, and otherwise one for each element."""
 
     def values(self, b: Builder) -> Sequence[ir.Value]:
         """This thread's elements."""
-        return unpacked(b, self.leaves[0], self.shape.layout(b)) if self.element.is_float else self.leaves
+        return unpacked(b, self.leaves[0], self.shape.layout(b)) if is_whole(self.element) else self.leaves
 
     def numbers(self, b: Builder) -> list[Number]:
         return [Number(value, self.element) for value in self.values(b)]
@@ -160,6 +160,11 @@ def unpacked(b: Builder, whole: ir.Value, layout: RegisterLayout) -> Sequence[ir
     values = tuple(b.variable(whole.type) for _ in range(layout.size))
     b.emit(Unpack(values, (whole,), b.span))
     return values
+
+
+def is_whole(element: Scalar) -> bool:
+    """What the tensor cores take or give is one value. Other integers may be indices, which the analyses follow."""
+    return element.is_float or element in (Scalar.I8, Scalar.U8, Scalar.I32, Scalar.U32)
 
 
 def known(value: ir.Value) -> int | None:
@@ -190,7 +195,7 @@ def handle(b: Builder, kind: TileKind, sides: Sequence[ir.Value], leaves: Iterab
 
 def tile(b: Builder, element: Scalar, shape: TileShape, values: Sequence[ir.Value]) -> Handle:
     """From this thread's elements."""
-    if element.is_float:
+    if is_whole(element):
         return whole_tile(b, shape, packed(b, shape.layout(b), values))
     return handle(b, Registers(element, *map(known, shape)), shape, values)
 
