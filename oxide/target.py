@@ -57,6 +57,7 @@ class MatrixShape(NamedTuple):
     """A product that one instruction of the tensor cores makes. Factors of `f32` are multiplied as TF32."""
 
     factor: str
+    second_factor: str
     accumulator: str
     rows: int
     columns: Sequence[int]
@@ -64,27 +65,29 @@ class MatrixShape(NamedTuple):
     min_arch: int
 
 
-def matrix_shapes(group: Literal["warp", "warpgroup"], factor: str) -> tuple[MatrixShape, ...]:
-    """Those of `mma.sync` or of `wgmma`, the shallowest first. There are none for a type that they do not take."""
-    if factor not in _FACTORS:
-        return ()
-    accumulator, depth, columns, shallow_arch = _FACTORS[factor]
-    if group == "warpgroup":
-        return (MatrixShape(factor, accumulator, 64, columns, depth, 90),)
-    return tuple(
-        MatrixShape(factor, accumulator, 16, (8,), *rest) for rest in ((depth // 2, shallow_arch), (depth, 80))
-    )
+def matrix_shapes(group: Literal["warp", "warpgroup"], factor: str, second: str = "") -> tuple[MatrixShape, ...]:
+    """Those of `mma.sync` or of `wgmma`, the shallowest first. There are none for types that they do not take.
+
+    Both factors have one type, unless a `second` is given.
+    """
+    second = second or factor
+    for factors, (accumulator, columns, depths) in _FACTORS.items():
+        if factor in factors and second in factors:
+            if group == "warpgroup":
+                return (MatrixShape(factor, second, accumulator, 64, columns, max(depths), 90),)
+            return tuple(MatrixShape(factor, second, accumulator, 16, (8,), *rest) for rest in depths.items())
+    return ()
 
 
 _EIGHTS, _SIXTEENS = range(8, 257, 8), (8, 16, 24, *range(32, 257, 16))
-_FACTORS: dict[str, tuple[str, int, Sequence[int], int]] = {
-    "f16": ("f32", 16, _EIGHTS, 75),
-    "bf16": ("f32", 16, _EIGHTS, 80),
-    "f32": ("f32", 8, _EIGHTS, 80),
-    "i8": ("i32", 32, _SIXTEENS, 80),
-    "u8": ("i32", 32, _SIXTEENS, 80),
+_FACTORS: dict[tuple[str, ...], tuple[str, Sequence[int], dict[int, int]]] = {
+    ("f16",): ("f32", _EIGHTS, {8: 75, 16: 80}),
+    ("bf16",): ("f32", _EIGHTS, {8: 80, 16: 80}),
+    ("f32",): ("f32", _EIGHTS, {4: 80, 8: 80}),
+    ("i8", "u8"): ("i32", _SIXTEENS, {16: 80, 32: 80}),
+    ("f8e4m3", "f8e5m2"): ("f32", _EIGHTS, {32: 89}),
 }
-"""The accumulator, the depth, the widths of a `wgmma`, and the first architecture with a product of half the depth."""
+"""For types that multiply each other: the accumulator, the widths of a `wgmma`, and each depth's first architecture."""
 
 
 def round_up(count: int, grain: int) -> int:

@@ -157,7 +157,7 @@ class BoxPlan(NamedTuple):
     box: tuple[int, ...]
     """In elements, innermost first."""
     swizzle: int
-    """Bytes: 0 for none, 32, 64 or 128."""
+    """Bytes: 0 or 16 for none, 32, 64 or 128."""
     steps: tuple[int, ...] = ()
     """The element strides, innermost first, unless all are 1."""
     l2_promotion: int = 128

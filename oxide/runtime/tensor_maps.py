@@ -122,7 +122,8 @@ def encodings(form: ArrayForm, plan: BoxPlan) -> Encodings:
         _strides(form, plan.axes),
         plan.box,
         plan.steps or (1,) * len(plan.axes),
-        SWIZZLES.index(plan.swizzle),
+        # A swizzle that is one chunk wide moves nothing.
+        0 if plan.swizzle == 16 else SWIZZLES.index(plan.swizzle),
         PROMOTIONS.index(plan.l2_promotion),
         int(plan.nan_fill),
     )

@@ -25,7 +25,7 @@ from oxide.errors import Span
 from oxide.target import matrix_shapes
 
 SPAN, ZERO = Span("table.py", 1), ir.Const(0, Scalar.I64)
-FACTORS = ("f16", "bf16", "f32", "i8", "u8")
+FACTORS = ("f16", "bf16", "f32", "i8", "u8", "f8e4m3", "f8e5m2")
 LAYOUT = matrices.FactorLayout(128, 16, 1024)
 STYLES = {"plain": (), "bool": (), "real": (), "percent": (), "point": (15,), "repr": (0, 1)}
 CONVERSIONS = (
@@ -38,7 +38,7 @@ SAMPLES = {
     "mma.shape": [shape for factor in FACTORS for shape in matrix_shapes("warp", factor)],
     "wgmma.shape": [shape for factor in FACTORS for shape in matrix_shapes("warpgroup", factor)],
     "round_pair.kind": [Scalar.F16, Scalar.BF16],
-    **dict.fromkeys(("narrow_two.kind", "widen_two.kind"), (Scalar.F8E4M3, Scalar.F8E5M2)),
+    **dict.fromkeys(("narrow_two.kind", "widen_two.kind", "widen_four.kind"), (Scalar.F8E4M3, Scalar.F8E5M2)),
     "kind": [Scalar.F32], "length": [4], "wanted": [(0, 3)], "pieces": [(printing.Piece("", CONVERSIONS),)],
     "text": ["mov.b32 %0, %1;"], "source": [""], "function": ["abs"], "results": [(Scalar.I32,)],
     "stop": [debugging.Stop("line", 1, (), print)], "words": [(Scalar.I32, Scalar.BOOL)], "arrays": [1],

@@ -11,6 +11,7 @@ from oxide.compiler.ir.layouts import RegisterLayout, fragments
 from oxide.compiler.ir.printer import show
 from oxide.compiler.ir.schema import MACHINE_TYPES
 from oxide.compiler.types import Scalar
+from oxide.target import matrix_shapes
 
 
 class InvalidIR(AssertionError):
@@ -170,9 +171,10 @@ def _is_laid_out(node: ir.Statement) -> bool:
             return _have(given + results, [of(node.tile)]) and _types(given + results) == [node.tile.element]
         case tiles.Mma(_, _, _, a, b) if layout:
             (rows, _), (depth, columns) = layout.shape, b.shape
-            shared = not a or (a.shape, a.element) == ((rows, depth), b.element)
+            shared = not a or a.shape == (rows, depth)
             wanted = [of(b, (rows, columns))] * 2 + [of(b, (rows, depth))] * (not a)
-            kinds = [Scalar.F32] * 2 + [b.element] * (not a)
-            return shared and _have(results + given, wanted) and _types(results + given) == kinds
+            shapes = matrix_shapes("warpgroup", str(a.element if a else given[-1].type), str(b.element))
+            typed = [shape.accumulator for shape in shapes] * 2 == [str(results[0].type), str(given[0].type)]
+            return shared and _have(results + given, wanted) and typed
     plain = given if isinstance(node, ir.Block | tiles.ConvertLayout) else given + results
     return _have(plain, [None] * len(plain))

@@ -30,7 +30,7 @@ TABLE = (
         "mulhi", "I, I -> I",
         "(u64){0} * {1} >> {n}", "__umul64hi({0}, {1})", "(i64){0} * {1} >> {n}", "__mul64hi({0}, {1})",
     ),
-    _row("byte_perm", "W, W, u32 -> W", "__byte_perm({0}, {1}, {2})"),
+    BYTE_PERM := _row("byte_perm", "W, W, u32 -> W", "__byte_perm({0}, {1}, {2})"),
     _row("funnel_shift_left", "W, W, u32 -> W", "__funnelshift_l({0}, {1}, {2})"),
     _row("funnel_shift_right", "W, W, u32 -> W", "__funnelshift_r({0}, {1}, {2})"),
 )  # fmt: skip

@@ -46,6 +46,13 @@ __device__ f32 oxide_round_to_odd(f64 x) {
   return __uint_as_float(__float_as_uint(y) | (f64)y != x);
 }"""
 
+_E4M3_HALVES = """\
+// Each is the high byte of a half. Only a NaN carries into the top bit of the exponent.
+__device__ u32 oxide_e4m3_halves(u32 x) {
+  u32 size = x >> 1 & 0x3f803f80, y = x & 0x80008000 | size | size + 0x00800080 & 0x40004000;
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(y) : "r"(0x5c005c00)); return y;
+}"""
+
 _WIDENED = {
     Scalar.F8E4M3: "oxide_from_half((x & 0x7f) == 0x7f ? 0x7fff : (i8)x * 128 & 0xbf80) * 256.0f",
     Scalar.F8E5M2: "oxide_from_half(x << 8)",
@@ -83,3 +90,13 @@ def narrow_two(kind: Scalar) -> Intrinsic:
 def widen_two(kind: Scalar) -> Intrinsic:
     code = f"oxide_from_two_{kind}({{0}}, {{r0}}, {{r1}})"
     return Intrinsic("widen_two", "u16 -> f32, f32", code, "pure", support=conversions(kind))
+
+
+@family
+def widen_four(kind: Scalar) -> Intrinsic:
+    """A word of them as two words of f16, with no instruction that needs sm_89."""
+    spread = ("__byte_perm({0}, 0, 0x1404)", "__byte_perm({0}, 0, 0x3424)")
+    if kind is Scalar.F8E5M2:
+        return Intrinsic("widen_four", "u32 -> u32, u32", "{{r0}} = {}; {{r1}} = {}".format(*spread), "pure")
+    code = "{{r0}} = oxide_e4m3_halves({}); {{r1}} = oxide_e4m3_halves({})".format(*spread)
+    return Intrinsic("widen_four", "u32 -> u32, u32", code, "pure", support=(_E4M3_HALVES,))

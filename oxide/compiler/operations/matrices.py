@@ -10,7 +10,7 @@ from oxide.tuples import NamedTuple
 
 PENDING = range(8)
 """How many groups a wait may leave."""
-_FACTORS = {"f32": "tf32", "i8": "s8"}
+_FACTORS = {"f32": "tf32", "i8": "s8", "f8e4m3": "e4m3", "f8e5m2": "e5m2"}
 _SUMS = {"f32": "f32", "i32": "s32"}
 _SWIZZLES = {0: 0, 128: 1, 64: 2, 32: 3}
 
@@ -33,6 +33,14 @@ def _by_warpgroup(row: Intrinsic) -> Intrinsic:
     return row._replace(group="warpgroup", exact_arch=True)
 
 
+def _factors(shape: MatrixShape) -> str:
+    return ".".join(_FACTORS.get(name, name) for name in (shape.factor, shape.second_factor))
+
+
+_BYTES = [kind for kind in MACHINE_TYPES.values() if kind.size == 1 and not kind.is_bool]
+_JOINED = "__byte_perm(__byte_perm({0}, {1}, 0x40), __byte_perm({2}, {3}, 0x40), 0x5410)"
+
+JOIN_BYTES = Intrinsic("join_bytes", "T, T, T, T -> u32", dict.fromkeys(_BYTES, _JOINED), "pure")
 TO_TF32 = Intrinsic(
     "to_tf32", "f32 -> u32", 'asm("cvt.rna.tf32.f32 %0, %1;" : "=r"({r0}) : "f"({0}))', "pure", min_arch=80, raw=True
 )
@@ -61,9 +69,9 @@ def stmatrix(count: int, transposed: bool = False) -> Intrinsic:
 @family
 def mma(shape: MatrixShape) -> Intrinsic:
     """The operands are the words of `a`, and then those of `b`."""
-    factor, total = _FACTORS.get(shape.factor, shape.factor), _SUMS[shape.accumulator]
+    factors, total = _factors(shape), _SUMS[shape.accumulator]
     words = shape.depth * MACHINE_TYPES[shape.factor].size // 16
-    name = f"mma.sync.aligned.m16n8k{shape.depth}.row.col.{total}.{factor}.{factor}.{total}"
+    name = f"mma.sync.aligned.m16n8k{shape.depth}.row.col.{total}.{factors}.{total}"
     ptx = f"{name} {{$p0}}, {vector(0, 2 * words)}, {vector(2 * words, words)}, {{$p0}};"
     sums = Use("writes", "local", registers=(MACHINE_TYPES[shape.accumulator],) * 4)
     return instruction("mma", signature([Scalar.U32] * 3 * words), ptx, shape.min_arch, sums, group="warp")
@@ -75,9 +83,9 @@ def wgmma(shape: MatrixShape, columns: int, a: FactorLayout | None, b: FactorLay
 
     The product is added to the accumulator unless the operand is 0. Without `pinned`, the caller pins the fragments.
     """
-    factor, total = _FACTORS.get(shape.factor, shape.factor), MACHINE_TYPES[shape.accumulator]
+    factors, total = _factors(shape), MACHINE_TYPES[shape.accumulator]
     flips = "".join(f", {int(side.transposed)}" for side in (a, b) if side and MACHINE_TYPES[shape.factor].size == 2)
-    name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{shape.depth}.{_SUMS[shape.accumulator]}.{factor}.{factor}"
+    name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{shape.depth}.{_SUMS[shape.accumulator]}.{factors}"
     operands = f"{{$p0}}, {'$w1' if a else '{$p1}'}, $w0, p{', 1, 1' * total.is_float}{flips}"
     ptx = f"{{ .reg .pred p; setp.ne.u32 p, $0, 0; {name} {operands}; }}"
     sums = Use("writes", "local", registers=(total,) * (shape.rows * columns // WARPGROUP), pinned=pinned)

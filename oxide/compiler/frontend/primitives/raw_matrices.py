@@ -103,7 +103,7 @@ def _accumulator(
     op: RawCall, value: Value, element: Element, group: Literal["warp", "warpgroup"]
 ) -> tuple[ir.Place, int, tuple[MatrixShape, ...]]:
     if not isinstance(element, Scalar) or not (shapes := matrix_shapes(group, str(element))):
-        fix = "use f16, bf16, f32 (which is multiplied as TF32), i8 or u8"
+        fix = "use f16, bf16, f32 (which is multiplied as TF32), i8, u8 or an 8-bit float"
         raise op.b.error("oxide-type", f"{op.name} cannot multiply {element}", fix)
     (place, length), wanted = op.registers(value, "the accumulator", True), MACHINE_TYPES[shapes[0].accumulator]
     if (array := place.array).element is not wanted:
@@ -133,10 +133,11 @@ def _mma(op: RawCall, accumulator: Value, a: Value, b: Value, dtype: Value, /) -
     element = element_named(op.frame, dtype, "the last argument")
     sums, length, shapes = _accumulator(op, accumulator, element, "warp")
     left, right = _fragment(op, a, "`a`"), _fragment(op, b, "`b`")
-    if (lengths := (length, len(left), len(right))) not in ((4, 4, 2), (4, 2, 1)):
+    forms = dict(zip(((4, 4, 2), (4, 2, 1)), reversed(shapes), strict=False))
+    if (lengths := (length, len(left), len(right))) not in forms:
         message = "raw.mma() is given {} sums, {} words of `a` and {} of `b`".format(*lengths)
-        raise op.b.error("oxide-type", message, "give it 4, 4 and 2, or 4, 2 and 1")
-    return op.do(matrices.mma(shapes[len(right) - 1]), *left, *right, places=[sums])
+        raise op.b.error("oxide-type", message, "give it 4, 4 and 2" + ", or 4, 2 and 1" * (len(forms) - 1))
+    return op.do(matrices.mma(forms[lengths]), *left, *right, places=[sums])
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.integers import Integer
-from oxide.compiler.ir.layouts import CHUNK, FRAGMENT_COLUMNS, RegisterLayout, fragments
-from oxide.compiler.ir.tiles import Mma
+from oxide.compiler.ir.layouts import CHUNK, FRAGMENT_COLUMNS, FRAGMENT_ROWS, RegisterLayout, fragments
+from oxide.compiler.ir.tiles import Mma, StagedTile
+from oxide.compiler.lower.tiles.factors import FactorWords
 from oxide.compiler.lower.tiles.stages import HOPPER, StageView, TileEmitter
 from oxide.compiler.operations import matrices
-from oxide.compiler.operations.tiles import JOIN_HALVES, pin, round_pair
+from oxide.compiler.operations.float8 import widen_four
+from oxide.compiler.operations.tiles import MIN_ARCH, pin
 from oxide.compiler.types import Scalar
 from oxide.target import WARPGROUP, matrix_shapes
 
@@ -19,13 +21,22 @@ _BESIDE_ACCUMULATOR = 32
 
 
 def suits_wgmma(b: TileEmitter, node: Mma) -> bool:
-    """For tf32, `wgmma` takes only some layouts and truncates, so results would depend on the launch.
+    """It cannot round f32, and it transposes only halves: any other factor must lie with the depth along its lines.
 
     Its accumulator cannot spill, so the assembler refuses one that is too wide for a thread's share of the registers.
     """
-    role = node.b.pipeline.consumers
+    role, shared = node.b.pipeline.consumers, filter(None, (node.a, _flipped(node.b)))
     fits = node.b.shape[1] // 2 + _BESIDE_ACCUMULATOR <= b.registers
-    return b.arch == HOPPER and node.b.element.size == 2 and role.is_warpgroups and fits
+    readable = node.b.element.size == 2 or not any(b.view(tile, b.thread).layout.by_columns for tile in shared)
+    return b.arch == HOPPER and role.is_warpgroups and fits and readable and not _rounds(node)
+
+
+def _rounds(node: Mma) -> bool:
+    return node.b.element is Scalar.F32 and not node.truncates
+
+
+def _flipped(tile: StagedTile) -> StagedTile:
+    return tile._replace(transposed=not tile.transposed)
 
 
 class TileProduct:
@@ -45,15 +56,19 @@ class TileProduct:
     ) -> None:
         layout, role = node.results[0].layout, node.b.pipeline.consumers
         assert layout is not None
-        self.b, self.layout, self.element, self.casts = b, layout, node.b.element, casts
+        self.b, self.layout, self.words = b, layout, FactorWords(b, casts, _rounds(node))
+        self.elements, self.total = (
+            (node.a.element if node.a else node.operands[1].type, node.b.element),
+            node.results[0].type,
+        )
         (rows, self.columns), depth = layout.shape, node.b.shape[0]
-        self.left, self.right = node.a and b.view(node.a), b.view(node.b._replace(transposed=not node.b.transposed))
+        self.left, self.right = node.a and b.view(node.a), b.view(_flipped(node.b))
         factor = fragments(rows, depth, role.warps)
         self.a = {} if node.a else dict(zip(factor.offsets, registers(node.operands[1], factor), strict=True))
         self.accumulator = accumulator or self.in_array(registers(node.operands[0], layout))
         self.lent: list[ir.Array] = []
         """The registers that a `wgmma` owns until it has been waited for."""
-        self.shape = matrix_shapes("warp", str(self.element))[-1]
+        self.shape = matrix_shapes("warp", *map(str, self.elements))[-1]
         self.bands, self.depths = range(0, rows, layout.registers[-1].down), range(0, depth, self.shape.depth)
         self.warp = b.warp - role.first
 
@@ -68,58 +83,40 @@ class TileProduct:
         return self.b.place(self.accumulator, self.layout.offsets[row, column])
 
     def result(self) -> list[ir.Var]:
-        return [self.b.load(self.b.place(self.accumulator, k), Scalar.F32) for k in range(self.layout.size)]
-
-    def pair(self, low: ir.Value, high: ir.Value) -> ir.Value:
-        """Two halves as a word. If both were f32, one instruction rounds them."""
-        wide = [self.casts.get(half, half) for half in (low, high)]
-        if all(value.type is Scalar.F32 for value in wide):
-            return self.b.apply(round_pair(self.element), *wide)
-        return self.b.apply(JOIN_HALVES, low, high)
-
-    def halves(self, view: StageView, side: Integer | int, depth: int, is_left: bool) -> Sequence[ir.Value]:
-        """16 by 16 of them, as four matrices of 8 by 8. Each run of eight lanes names the lines of one."""
-        b, by_columns = self.b, view.layout.by_columns
-        line, first, second = b.thread % 8, b.thread & 8, b.thread >> 1 & 8
-        down, across = (first, second) if is_left else (second, first)
-        place = view.place(side, depth, *((down, across + line) if by_columns else (down + line, across)))
-        return b.call(matrices.ldmatrix(4, by_columns), places=[place])
-
-    def singles(self, view: StageView, sides: Sequence[Integer | int], depth: int) -> list[ir.Value]:
-        """For tf32, the instruction wants depths t and t + 4 from lane t of four.
-
-        It gets 2t and 2t + 1 of both factors, which a lane of a tile holds already, and which give the same sum.
-        """
-        down, across = self.layout.within_warp(self.b.thread)
-        loaded = [view.load(side, depth, down, across + k) for k in (0, 1) for side in sides]
-        return [self.b.apply(matrices.TO_TF32, value) for value in loaded]
+        return [self.b.load(self.b.place(self.accumulator, k), self.total) for k in range(self.layout.size)]
 
     def left_fragment(self, band: int, depth: int) -> Sequence[ir.Value]:
-        is_tf32, rows = self.element is Scalar.F32, (band, band + 8)
         if self.left:
             top, _ = self.layout.of_warp(self.warp)
-            if is_tf32:
-                return self.singles(self.left, [top + row for row in rows], depth)
-            return self.halves(self.left, top + band, depth, is_left=True)
-        if is_tf32:
-            return [self.b.apply(matrices.TO_TF32, self.a[row, depth + k]) for k in (0, 1) for row in rows]
-        return [self.pair(self.a[row, k], self.a[row, k + 1]) for k in (depth, depth + 8) for row in rows]
+            return self.words.of_stage(self.left, top + band, FRAGMENT_ROWS, depth, is_left=True)
+        return self.words.of_registers(self.a, band, depth)
+
+    def widened(self, words: Sequence[ir.Value], kind: Scalar, count: int) -> list[Sequence[ir.Value]]:
+        """The operands of each `mma.sync` that one depth takes. `count` words make half of it.
+
+        A GPU with no product of 8-bit floats makes two of f16. Their depths are in another order, alike in both factors.
+        """
+        if self.shape.min_arch <= max(self.b.arch, MIN_ARCH):
+            return [words]
+        pairs = [self.b.call(widen_four(kind), word) for word in words]
+        return [[pair[k] for k in (0, 1) for pair in pairs[first : first + count]] for first in (0, count)]
 
     def by_warps(self) -> None:
+        b, (first, second) = self.b, self.elements
+        is_native = self.shape.min_arch <= max(b.arch, MIN_ARCH)
+        row = matrices.mma(self.shape if is_native else matrix_shapes("warp", "f16")[-1])
         for depth in self.depths:
-            left = [self.left_fragment(band, depth) for band in self.bands]
-            right: Sequence[ir.Value] = ()
+            left = [self.widened(self.left_fragment(band, depth), first, 2) for band in self.bands]
+            loaded: Sequence[ir.Value] = ()
             for column in range(0, self.columns, FRAGMENT_COLUMNS):
-                if self.element is Scalar.F32:
-                    right = self.singles(self.right, [column], depth)
-                else:
-                    right = right[2:] or self.halves(self.right, column, depth, is_left=False)
-                for band, words in zip(self.bands, left, strict=True):
-                    self.b.call(matrices.mma(self.shape), *words, *right[:2], places=[self.fragment(band, column)])
+                loaded = loaded[2:] or self.words.of_stage(self.right, b.thread.like(column), 16, depth, is_left=False)
+                for part, right in enumerate(self.widened(loaded[:2], second, 1)):
+                    for band, words in zip(self.bands, left, strict=True):
+                        b.call(row, *words[part], *right, places=[self.fragment(band, column)])
 
     def along_depth(self, view: StageView, side: Integer | int) -> list[ir.Place]:
         """Where each `wgmma` finds its part of a factor. `side` is a multiple of 64."""
-        start, steps = view.place(side), (view.offset(0, depth, unit=self.element.size) for depth in self.depths)
+        start, steps = view.place(side), (view.offset(0, depth, unit=view.tile.element.size) for depth in self.depths)
         return [start._replace(offset=int(step.value.value)) for step in steps if isinstance(step.value, ir.Const)]
 
     def pin(self, array: ir.Array) -> None:
@@ -128,7 +125,7 @@ class TileProduct:
 
     def issue(self, adds: ir.Value) -> None:
         """Start it by `wgmma`, as one group. Unless the u32 `adds` is 1, what the accumulator held is ignored."""
-        b, (shape,), steps = self.b, matrix_shapes("warpgroup", str(self.element)), len(self.depths)
+        b, (shape,), steps = self.b, matrix_shapes("warpgroup", *map(str, self.elements)), len(self.depths)
         row = matrices.wgmma(shape, self.columns, self.left and _descriptor(self.left), _descriptor(self.right), False)
         if self.left:
             top, _ = self.layout.of_warp(self.warp & -(WARPGROUP // ir.WARP))

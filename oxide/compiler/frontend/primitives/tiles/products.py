@@ -1,89 +1,147 @@
-"""`tiles.mma`."""
+"""`tiles.mma`.
+
+A factor that is a `SharedArray` is read as `tiles.load` reads it, so the prover and the sanitizer see each thread's
+loads, and no instruction reads the array after the statement has ended.
+"""
 
 from __future__ import annotations
 
-from oxide.compiler.frontend import comparison
+from oxide.compiler.frontend import arrays, comparison, views
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.primitives.tiles import kinds, pipelines, slots
-from oxide.compiler.frontend.primitives.tiles.kinds import TileShape, known
+from oxide.compiler.frontend.primitives.tiles.kinds import RegisterTile, TileShape, known
 from oxide.compiler.frontend.promotion import present
 from oxide.compiler.frontend.registry import primitive
-from oxide.compiler.frontend.values import NONE, Handle, Value, boolean, describe, is_none, zero
+from oxide.compiler.frontend.values import (
+    NONE,
+    Handle,
+    Static,
+    Tuple,
+    Value,
+    View,
+    boolean,
+    describe,
+    integer,
+    is_none,
+    zero,
+)
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.ir.schema import MACHINE_TYPES
 from oxide.compiler.ir.tiles import Mma, StagedTile, StoreTile
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
+from oxide.target import matrix_shapes, round_up
 from oxide.tuples import NamedTuple
+
+_TRUNCATE = "truncate"
 
 
 class _Factor(NamedTuple):
     element: Scalar
     shape: TileShape
     mark: ir.Value
-    registers: tuple[ir.Value, ...]
-    """The tile, unless it is shared."""
-    shared: StagedTile | None
+    source: RegisterTile | StagedTile
+    transposed: bool = False
+    """The registers hold its transpose."""
 
 
-def _factor(b: Builder, value: Value) -> _Factor:
+def _loaded(frame: Frame, view: View) -> Value:
+    b = frame.builder
+    lengths = arrays.shape(b, view)
+    if not b.speculative and None in map(known, lengths):
+        message = "a view that is a factor of tiles.mma needs a shape that is a constant"
+        raise b.error("oxide-type", message, "read it with tiles.load(array, origin, shape)")
+    shape = Tuple(tuple(integer(length)._replace(constant=known(length) is not None) for length in lengths))
+    return frame.call(Static(tiles.load), view, Tuple((integer(0), integer(0))), shape)
+
+
+def _factor(frame: Frame, value: Value, is_right: bool) -> _Factor:
+    b, transposed = frame.builder, False
     value = present(b, value)
+    if isinstance(value, View) and value.rank == 2 and all(array.space == "shared" for array in value.arrays):
+        # The copy follows the array's own lines, where `wgmma` can take either order.
+        array, fixed = value.arrays[0], len(value.prefix)
+        transposed = is_right and (array.element.size != 2 or value.order(0)[-1] != len(array.shape) - 1)
+        value = _loaded(frame, views.permuted(value, [*range(fixed), fixed + 1, fixed]) if transposed else value)
     if isinstance(value, Handle) and isinstance(kind := value.kind, pipelines.Staged):
         pipelines.require_live(b, kind)
-        return _Factor(kind.element, TileShape(*kind.sides(value)), value.leaves[0], (), kind.tile)
-    tile = kinds.in_registers(b, value, "tiles.mma")
-    slots.slot_for(b, tile.element, TileShape(tile.shape.columns, tile.shape.columns), "a factor of tiles.mma")
-    return _Factor(*tile, None)
+        factor = _Factor(kind.element, TileShape(*kind.sides(value)), value.leaves[0], kind.tile)
+    else:
+        tile = kinds.in_registers(b, value, "tiles.mma")
+        factor = _Factor(tile.element, TileShape(*tile.shape[:: -1 if transposed else 1]), tile.mark, tile, transposed)
+    if factor.element not in slots.FACTORS:
+        message = f"a factor of tiles.mma holds {slots.listed(slots.FACTORS)}, not {factor.element}"
+        loading = " after .load()" * isinstance(factor.source, StagedTile)
+        raise b.error("oxide-type", message, f"convert it with .astype(f16){loading}")
+    return factor
 
 
 def _stored(b: Builder, factor: _Factor) -> StagedTile:
-    """Every warp needs all of the right factor, so one that is in registers goes through shared memory."""
-    slot = slots.slot_for(b, factor.element, factor.shape, "the right factor of tiles.mma")
+    """Every warp needs all of the right factor's depth, so one that is in registers goes through shared memory."""
+    if isinstance(source := factor.source, StagedTile):
+        return source
+    slot = slots.slot_for(b, source.element, source.shape, "the right factor of tiles.mma")
     tile = StagedTile(pipelines.declare(b, (slot,), 1), 0)
-    b.emit(StoreTile((), factor.registers, b.span, tile))
-    return tile
+    b.emit(StoreTile((), source.leaves, b.span, tile))
+    return tile._replace(transposed=factor.transposed)
 
 
 def _differ(first: ir.Value, second: ir.Value) -> bool:
     return len({known(first), known(second)} - {None}) > 1
 
 
+def _truncates(b: Builder, tf32: Value, element: Scalar, loading: str) -> bool:
+    """Whether the option asks for that. Factors of f32 need it, to say that they may lose bits."""
+    if isinstance(tf32 := present(b, tf32), Static) and isinstance(tf32.object, str):
+        if tf32.object != _TRUNCATE:
+            raise b.error("oxide-type", f"tf32 cannot be {tf32.object!r}", f'write tf32=True, or tf32="{_TRUNCATE}"')
+        return True
+    allowed = comparison.truth(b, tf32)
+    if element is Scalar.F32 and allowed != ir.TRUE and not (b.speculative and allowed != ir.FALSE):
+        message = "tensor cores round f32 factors to 10 bits of fraction"
+        raise b.error(
+            "oxide-type", message, f"accept that with tf32=True, or convert the factors with .astype(f16){loading}"
+        )
+    return False
+
+
 @primitive(tiles.mma)
 def _mma(frame: Frame, a: Value, b: Value, accumulator: Value = NONE, *, tf32: Value = boolean(False)) -> Value:  # noqa: B008
-    return _multiply(frame.builder, a, b, accumulator, tf32)
+    return _multiply(frame, a, b, accumulator, tf32)
 
 
-def _multiply(b: Builder, first: Value, second: Value, accumulator: Value, tf32: Value) -> Value:
-    left, right = _factor(b, first), _factor(b, second)
+def _multiply(frame: Frame, first: Value, second: Value, accumulator: Value, tf32: Value) -> Value:
+    b, left, right = frame.builder, _factor(frame, first, is_right=False), _factor(frame, second, is_right=True)
     factors = f"a {describe(present(b, first))} by a {describe(present(b, second))}"
-    loading = " after a SharedTile's .load()" if left.shared or right.shared else ""
-    if left.element is not right.element:
+    loading = " after a SharedTile's .load()" * any(isinstance(side.source, StagedTile) for side in (left, right))
+    if not (instructions := matrix_shapes("warpgroup", str(left.element), str(right.element))):
         raise b.error(
             "oxide-type", f"tiles.mma cannot multiply {factors}", f"give both one type, with .astype{loading}"
         )
     if _differ(left.shape.columns, right.shape.rows) or left.shape.is_row:
         fix = "give the first 16 rows for each warp, and as many columns as the second has rows"
         raise b.error("oxide-type", f"tiles.mma cannot multiply {factors}", fix)
-    if (rows := known(left.shape.rows)) and rows % (band := 16 * (kinds.warps(b) or 1)):
-        message = f"a product has 16 rows for each warp, so here a multiple of {band}, not {rows}"
-        raise b.error("oxide-type", message, f"round the rows up to {rows + -rows % band}")
-    allowed = comparison.truth(b, tf32)
-    if left.element is Scalar.F32 and allowed != ir.TRUE and not (b.speculative and allowed != ir.FALSE):
-        message = "tensor cores round f32 factors to 10 bits of fraction"
-        raise b.error(
-            "oxide-type", message, f"accept that with tf32=True, or convert the factors with .astype(f16){loading}"
-        )
+    total, step = MACHINE_TYPES[instructions[0].accumulator], max(instructions[0].depth, slots.SIDE_STEP)
+    if (depth := known(left.shape.columns) or known(right.shape.rows) or step) % step:
+        message = f"the depth of a product of {left.element} is a multiple of {step}, not {depth}"
+        raise b.error("oxide-type", message, f"round it up to {round_up(depth, step)}; loads fill the rest with zeros")
+    truncates = _truncates(b, tf32, left.element, loading)
 
     shape, marks = kinds.checked(b, TileShape(left.shape.rows, right.shape.columns)), [left.mark, right.mark]
-    start: ir.Value = zero(Scalar.F32)
+    start: ir.Value = zero(total)
     if not is_none(accumulator):
         given = kinds.in_registers(b, accumulator, "tiles.mma's accumulator")
-        if given.element is not Scalar.F32 or any(map(_differ, given.shape, shape)):
+        if given.element is not total or any(map(_differ, given.shape, shape)):
             message = f"the product of {factors} cannot be added to a {describe(present(b, accumulator))}"
-            raise b.error("oxide-type", message, "give it an accumulator of f32 with the product's shape")
+            example = ", such as tiles.full(shape, i32(0))" * (total is Scalar.I32)
+            raise b.error("oxide-type", message, f"give it an accumulator of {total} with the product's shape{example}")
         shape, start, marks = given.shape, given.leaves[0], [*marks, given.mark]
     kinds.together(b, marks)
 
-    result, shared = b.variable(Scalar.F32, layout=shape.layout(b)), right.shared or _stored(b, right)
-    b.emit(Mma((result,), (start, *left.registers), b.span, left.shared, shared))
+    result, shared = b.variable(total, layout=shape.layout(b)), _stored(b, right)
+    if isinstance(left.source, StagedTile):
+        b.emit(Mma((result,), (start,), b.span, left.source, shared, truncates))
+    else:
+        b.emit(Mma((result,), (start, *left.source.leaves), b.span, None, shared, truncates))
     return kinds.whole_tile(b, shape, result)

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.primitives.tiles.kinds import TileShape, known
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.tiles import TileSlot
 from oxide.compiler.types import Scalar
 
-ELEMENTS = (Scalar.F16, Scalar.BF16, Scalar.F32)
+FACTORS = (Scalar.F16, Scalar.BF16, Scalar.F32, Scalar.F8E4M3, Scalar.F8E5M2, Scalar.I8, Scalar.U8)
+ELEMENTS = (*FACTORS, Scalar.I32, Scalar.U32)
 SIDE_STEP, LONGEST_SIDE = 16, 256
+
+
+def listed(elements: Sequence[Scalar]) -> str:
+    return f"{', '.join(map(str, elements[:-1]))} or {elements[-1]}"
 
 
 def slot_for(b: Builder, element: Scalar, shape: TileShape, what: str, array: ir.Array | None = None) -> TileSlot:
     if element not in ELEMENTS:
-        fix = "use tiles.load and .astype(f16) in its place" if what == "a window" else "convert it with .astype(f16)"
-        raise b.error("oxide-type", f"{what} holds f16, bf16 or f32, not {element}", fix)
+        message = f"{what} holds {listed(ELEMENTS)}, not {element}"
+        raise b.error("oxide-type", message, "use tiles.load and .astype(f16) in its place")
     for length in map(known, shape):
         if length is not None and not (0 < length <= LONGEST_SIDE and length % SIDE_STEP == 0):
             message = f"each side of {what} is a multiple of {SIDE_STEP} up to {LONGEST_SIDE}, not {length}"
