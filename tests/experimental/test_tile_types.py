@@ -61,12 +61,13 @@ def product(shape, held="", tf32="truncate", threads=128):
         total = tiles.load(c, (top, left), (rows, columns))
         for x, y in tiles.pipeline(first, second, turns=-(-len(b) // depth), stages=2):
             total = tiles.mma(x.load() if holds_a else x, y.load() if holds_b else y, total, tf32=tf32)
+        block.sync()
         tiles.store(c, (top, left), total)
 
     return kernel[(2, 2), threads]
 
 
-def multiplied(types, orders, shape=(64, 48, 64), **options):
+def multiplied(types, orders, shape=(64, 16, 64), **options):
     m, n, k = shape[0] + 6, shape[1] + 5, 2 * shape[2] + 9
     a, b = whole((m, k), types[0]), whole((k, n), types[1])
     c = whole((m, n), i32 if a.dtype.kind in "iu" else f32)
@@ -80,7 +81,7 @@ def multiplied(types, orders, shape=(64, 48, 64), **options):
     ("arch", "types", "orders", "held", "instruction"),
     [
         ("sm_90", (i8, i8), "nt", "", "wgmma s8 s8"),
-        ("sm_90", (u8, i8), "tt", "a", "wgmma u8 s8"),
+        ("sm_90", (u8, i8), "tn", "ab", "wgmma u8 s8"),
         ("sm_90", (i8, u8), "tn", "", "mma s8 u8"),
         ("sm_80", (u8, u8), "nt", "", "mma u8 u8"),
         ("sm_80", (i8, i8), "ss", "ab", "mma s8 s8"),
@@ -89,7 +90,7 @@ def multiplied(types, orders, shape=(64, 48, 64), **options):
         ("sm_89", (e4m3, e5m2), "nn", "", "mma e4m3 e5m2"),
         ("sm_80", (e4m3, e5m2), "tt", "", "mma f16 f16"),
         ("sm_90", (f32, f32), "nt", "", "wgmma tf32 tf32"),
-        ("sm_90", (f32, f32), "nt", "a", "wgmma tf32 tf32"),
+        ("sm_90", (f32, f32), "nn", "ab", "wgmma tf32 tf32"),
         ("sm_90", (f32, f32), "tn", "", "mma tf32 tf32"),
         ("sm_80", (f32, f32), "nt", "", "mma tf32 tf32"),
     ],
@@ -106,6 +107,19 @@ def test_each_type_and_layout_on_a_gpu(dtype, orders):
         assert multiplied((dtype, dtype), orders) and multiplied((dtype, dtype), orders, held="ab")
 
 
-def test_a_16_bit_product_is_unchanged():
+@pytest.mark.parametrize(
+    ("dtype", "orders", "shape", "held", "threads", "instruction"),
+    [
+        (f16, "nt", (16, 128, 32), "", 128, "mma"),
+        (f16, "tn", (16, 32, 32), "ab", 128, "mma"),
+        (i8, "tn", (32, 48, 32), "a", 256, "mma"),
+        (f16, "nn", (64, 128, 16), "a", 256, "wgmma"),
+        (f16, "nn", (64, 64, 16), "", 256, "mma"),
+        (i8, "nt", (64, 48, 32), "", 256, "wgmma"),
+        (i8, "nt", (64, 80, 32), "", 256, "mma"),
+    ],
+)
+def test_warps_split_the_columns_of_a_few_rows(dtype, orders, shape, held, threads, instruction):
     with device("sm_90"):
-        assert multiplied((f16, f16), "tn") == {"wgmma f16 f16"}
+        (used,) = multiplied((dtype, dtype), orders, shape, held=held, threads=threads)
+    assert used.split()[0] == instruction

@@ -7,6 +7,7 @@ from collections.abc import Sequence, Set
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir import tiles
 from oxide.compiler.ir.evaluate import is_well_typed
+from oxide.compiler.ir.factors import left_factor
 from oxide.compiler.ir.layouts import RegisterLayout, fragments
 from oxide.compiler.ir.printer import show
 from oxide.compiler.ir.schema import MACHINE_TYPES
@@ -167,12 +168,14 @@ def _is_laid_out(node: ir.Statement) -> bool:
             return bool(source and layout and source.shape == layout.shape) and _types(given) == _types(results)
         case tiles.Exchange():
             return bool(layout) and len(given) == 1 and _types(given) == _types(results)
-        case tiles.LoadTile() | tiles.StoreTile():
+        case tiles.LoadTile() if layout:
+            return not given and layout.shape == node.tile.shape and _types(results) == [node.tile.element]
+        case tiles.StoreTile():
             return _have(given + results, [of(node.tile)]) and _types(given + results) == [node.tile.element]
         case tiles.Mma(_, _, _, a, b) if layout:
             (rows, _), (depth, columns) = layout.shape, b.shape
             shared = not a or a.shape == (rows, depth)
-            wanted = [of(b, (rows, columns))] * 2 + [of(b, (rows, depth))] * (not a)
+            wanted = [of(b, (rows, columns))] * 2 + [left_factor(layout, depth)] * (not a)
             shapes = matrix_shapes("warpgroup", str(a.element if a else given[-1].type), str(b.element))
             typed = [shape.accumulator for shape in shapes] * 2 == [str(results[0].type), str(given[0].type)]
             return shared and _have(results + given, wanted) and typed

@@ -42,10 +42,8 @@ class FactorWords:
         words = []
         for start in (depth, depth + CHUNK):
             # Two columns of both rows travel as one word.
-            own = [
-                self.word([elements[row, first + k] for row in rows for k in (0, 1)]) for first in (start, start + 8)
-            ]
-            both = self.gathered(own)
+            squares = ([elements[row, first + k] for row in rows for k in (0, 1)] for first in (start, start + 8))
+            both = self.gathered([self.word(square) for square in squares])
             words += [self.permuted(both, self.lane.like(selector)) for selector in (0x5410, 0x7632)]
         return words
 
@@ -102,7 +100,7 @@ class FactorWords:
         return self.b.apply(BYTE_PERM, *words, selector.value)
 
     def dealt(self, words: Sequence[ir.Value], apart: int, count: int) -> list[ir.Value]:
-        """Of `count` lanes that are so far `apart`, number `n` has words `2n` and `2n + 1`, and gets `n` and `count + n`."""
+        """Of `count` lanes so far `apart`, number `n` has words `2n` and `2n + 1`, and gets `n` and `count + n`."""
         number, half = self.lane // apart % count, count // 2
         source = self.lane + ((number >> 1) + (number & 1) * half - number) * apart
         return self.traded(words, number & half, (source, source ^ half * apart), number & 1)

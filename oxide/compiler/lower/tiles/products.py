@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.ir.factors import left_factor
 from oxide.compiler.ir.integers import Integer
-from oxide.compiler.ir.layouts import CHUNK, FRAGMENT_COLUMNS, FRAGMENT_ROWS, RegisterLayout, fragments
+from oxide.compiler.ir.layouts import CHUNK, FRAGMENT_COLUMNS, FRAGMENT_ROWS, RegisterLayout
 from oxide.compiler.ir.tiles import Mma, StagedTile
 from oxide.compiler.lower.tiles.factors import FactorWords
 from oxide.compiler.lower.tiles.stages import HOPPER, StageView, TileEmitter
@@ -23,12 +25,24 @@ _BESIDE_ACCUMULATOR = 32
 def suits_wgmma(b: TileEmitter, node: Mma) -> bool:
     """It cannot round f32, and it transposes only halves: any other factor must lie with the depth along its lines.
 
-    Its accumulator cannot spill, so the assembler refuses one that is too wide for a thread's share of the registers.
+    Four warps take 64 rows and the same columns, which in a transposed factor start a panel. Its accumulator cannot
+    spill, so the assembler refuses one that is too wide for a thread's share of the registers.
     """
-    role, shared = node.b.pipeline.consumers, filter(None, (node.a, _flipped(node.b)))
-    fits = node.b.shape[1] // 2 + _BESIDE_ACCUMULATOR <= b.registers
-    readable = node.b.element.size == 2 or not any(b.view(tile, b.thread).layout.by_columns for tile in shared)
-    return b.arch == HOPPER and role.is_warpgroups and fits and readable and not _rounds(node)
+    layout, role = node.results[0].layout, node.b.pipeline.consumers
+    assert layout is not None
+    if b.arch != HOPPER or not role.is_warpgroups or layout.warps[0].base * ir.WARP % WARPGROUP or _rounds(node):
+        return False
+    left, right = node.a and b.view(node.a, b.thread).layout, b.view(_flipped(node.b), b.thread).layout
+    if node.b.element.size != 2 and (right.by_columns or (left and left.by_columns)):
+        return False
+    columns, (shape,) = _columns(layout), matrix_shapes("warpgroup", str(node.b.element))
+    starts_a_panel = not (right.by_columns and columns % right.width)
+    return starts_a_panel and columns in shape.columns and columns // 2 + _BESIDE_ACCUMULATOR <= b.registers
+
+
+def _columns(layout: RegisterLayout) -> int:
+    """Of a product, in each warp."""
+    return layout._replace(warps=()).shape[1]
 
 
 def _rounds(node: Mma) -> bool:
@@ -57,13 +71,11 @@ class TileProduct:
         layout, role = node.results[0].layout, node.b.pipeline.consumers
         assert layout is not None
         self.b, self.layout, self.words = b, layout, FactorWords(b, casts, _rounds(node))
-        self.elements, self.total = (
-            (node.a.element if node.a else node.operands[1].type, node.b.element),
-            node.results[0].type,
-        )
-        (rows, self.columns), depth = layout.shape, node.b.shape[0]
+        self.elements = node.a.element if node.a else node.operands[1].type, node.b.element
+        self.total, self.columns = node.results[0].type, _columns(layout)
+        rows, depth = layout.shape[0], node.b.shape[0]
         self.left, self.right = node.a and b.view(node.a), b.view(_flipped(node.b))
-        factor = fragments(rows, depth, role.warps)
+        factor = left_factor(layout, depth)
         self.a = {} if node.a else dict(zip(factor.offsets, registers(node.operands[1], factor), strict=True))
         self.accumulator = accumulator or self.in_array(registers(node.operands[0], layout))
         self.lent: list[ir.Array] = []
@@ -91,31 +103,33 @@ class TileProduct:
             return self.words.of_stage(self.left, top + band, FRAGMENT_ROWS, depth, is_left=True)
         return self.words.of_registers(self.a, band, depth)
 
-    def widened(self, words: Sequence[ir.Value], kind: Scalar, count: int) -> list[Sequence[ir.Value]]:
-        """The operands of each `mma.sync` that one depth takes. `count` words make half of it.
+    @property
+    def widens(self) -> bool:
+        """Whether the GPU has no product of these 8-bit floats, and makes two of f16 in its place."""
+        return self.shape.min_arch > max(self.b.arch, MIN_ARCH)
 
-        A GPU with no product of 8-bit floats makes two of f16. Their depths are in another order, alike in both factors.
-        """
-        if self.shape.min_arch <= max(self.b.arch, MIN_ARCH):
+    def operands(self, words: Sequence[ir.Value], kind: Scalar) -> list[Sequence[ir.Value]]:
+        """A factor's, for each `mma.sync` that one depth takes. Widening reorders the depths of both alike."""
+        if not self.widens:
             return [words]
-        pairs = [self.b.call(widen_four(kind), word) for word in words]
-        return [[pair[k] for k in (0, 1) for pair in pairs[first : first + count]] for first in (0, count)]
+        pairs, half = [self.b.call(widen_four(kind), word) for word in words], len(words) // 2
+        return [[pair[k] for k in (0, 1) for pair in part] for part in (pairs[:half], pairs[half:])]
 
     def by_warps(self) -> None:
-        b, (first, second) = self.b, self.elements
-        is_native = self.shape.min_arch <= max(b.arch, MIN_ARCH)
-        row = matrices.mma(self.shape if is_native else matrix_shapes("warp", "f16")[-1])
+        b, (first, second), (_, start) = self.b, self.elements, self.layout.of_warp(self.warp)
+        row = matrices.mma(matrix_shapes("warp", "f16")[-1] if self.widens else self.shape)
+        at_once = math.gcd(self.columns, 2 * FRAGMENT_COLUMNS)
         for depth in self.depths:
-            left = [self.widened(self.left_fragment(band, depth), first, 2) for band in self.bands]
+            left = [self.operands(self.left_fragment(band, depth), first) for band in self.bands]
             loaded: Sequence[ir.Value] = ()
             for column in range(0, self.columns, FRAGMENT_COLUMNS):
-                loaded = loaded[2:] or self.words.of_stage(self.right, b.thread.like(column), 16, depth, is_left=False)
-                for part, right in enumerate(self.widened(loaded[:2], second, 1)):
+                loaded = loaded[2:] or self.words.of_stage(self.right, start + column, at_once, depth, is_left=False)
+                for part, right in enumerate(self.operands(loaded[:2], second)):
                     for band, words in zip(self.bands, left, strict=True):
                         b.call(row, *words[part], *right, places=[self.fragment(band, column)])
 
     def along_depth(self, view: StageView, side: Integer | int) -> list[ir.Place]:
-        """Where each `wgmma` finds its part of a factor. `side` is a multiple of 64."""
+        """Where each `wgmma` finds its part of a factor. `side` is a multiple of 8, and starts a panel."""
         start, steps = view.place(side), (view.offset(0, depth, unit=view.tile.element.size) for depth in self.depths)
         return [start._replace(offset=int(step.value.value)) for step in steps if isinstance(step.value, ir.Const)]
 
@@ -127,8 +141,8 @@ class TileProduct:
         """Start it by `wgmma`, as one group. Unless the u32 `adds` is 1, what the accumulator held is ignored."""
         b, (shape,), steps = self.b, matrix_shapes("warpgroup", *map(str, self.elements)), len(self.depths)
         row = matrices.wgmma(shape, self.columns, self.left and _descriptor(self.left), _descriptor(self.right), False)
+        top, start = self.layout.of_warp(self.warp & -(WARPGROUP // ir.WARP))
         if self.left:
-            top, _ = self.layout.of_warp(self.warp & -(WARPGROUP // ir.WARP))
             left = [place for band in self.bands for place in self.along_depth(self.left, top + band)]
         else:
             words = [word for band in self.bands for depth in self.depths for word in self.left_fragment(band, depth)]
@@ -138,7 +152,7 @@ class TileProduct:
         self.pin(self.accumulator)
         self.lent.append(self.accumulator)
         b.call(matrices.WGMMA_FENCE)
-        for step, right in enumerate(self.along_depth(self.right, 0)):
+        for step, right in enumerate(self.along_depth(self.right, start)):
             for band, factor in zip(self.bands, left[step::steps], strict=True):
                 b.call(row, ir.Const(1, Scalar.U32) if step else adds, places=(self.fragment(band, 0), factor, right))
         b.call(matrices.WGMMA_COMMIT)

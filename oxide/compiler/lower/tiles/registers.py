@@ -44,18 +44,21 @@ class TileRegisters:
                 source = isinstance(tile, ir.Var) and tile.layout
                 values = self.of(tile, source or new)
                 self.registers[result] = exchange(b, node, values, source, new) if source else values
-            case tiles.LoadTile((result,)):
-                view, layout = b.view(node.tile), fragments(*node.tile.shape, node.tile.pipeline.consumers.warps)
-                self.registers[result] = [view.load(*at) for at in self.positions(layout, node.tile)]
+            case tiles.LoadTile((result,)) if new := result.layout:
+                view = b.view(node.tile)
+                self.registers[result] = [view.load(*at) for at in self.positions(new, node.tile)]
             case tiles.StoreTile(_, (tile,)):
                 b.held[node.tile.pipeline] = b.thread.like(0)
                 view, layout = b.view(node.tile), fragments(*node.tile.shape, node.tile.pipeline.consumers.warps)
                 values, kind = self.of(tile, layout), node.tile.element
                 b.sync("block")
                 with b.when(ir.TRUE, *(copy.equals(0).value for copy in layout.copies(b.thread))):
-                    for k, at in list(enumerate(self.positions(layout, node.tile)))[::2]:
-                        place = view.place(*at, kind=kind)
-                        b.call(wide_store(kind, 2, shared_row=True), *values[k : k + 2], places=[place])
+                    for k, at in enumerate(self.positions(layout, node.tile)):
+                        if view.layout.by_columns:
+                            b.emit(ir.Store(view.place(*at, kind=kind), values[k], b.span))
+                        elif k % 2 == 0:
+                            place = view.place(*at, kind=kind)
+                            b.call(wide_store(kind, 2, shared_row=True), *values[k : k + 2], places=[place])
                 b.proxy_fence()
                 b.sync("block")
             case _:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from oxide.compiler.frontend import arrays, comparison, views
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
-from oxide.compiler.frontend.primitives.tiles import kinds, pipelines, slots
+from oxide.compiler.frontend.primitives.tiles import conversions, kinds, pipelines, slots
 from oxide.compiler.frontend.primitives.tiles.kinds import RegisterTile, TileShape, known
 from oxide.compiler.frontend.promotion import present
 from oxide.compiler.frontend.registry import primitive
@@ -27,6 +27,8 @@ from oxide.compiler.frontend.values import (
     zero,
 )
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.ir.factors import left_factor
+from oxide.compiler.ir.layouts import FRAGMENT_ROWS, WIDEST_PRODUCT
 from oxide.compiler.ir.schema import MACHINE_TYPES
 from oxide.compiler.ir.tiles import Mma, StagedTile, StoreTile
 from oxide.compiler.types import Scalar
@@ -69,7 +71,7 @@ def _factor(frame: Frame, value: Value, is_right: bool) -> _Factor:
         factor = _Factor(kind.element, TileShape(*kind.sides(value)), value.leaves[0], kind.tile)
     else:
         tile = kinds.in_registers(b, value, "tiles.mma")
-        factor = _Factor(tile.element, TileShape(*tile.shape[:: -1 if transposed else 1]), tile.mark, tile, transposed)
+        factor = _Factor(tile.element, tile.shape.transposed if transposed else tile.shape, tile.mark, tile, transposed)
     if factor.element not in slots.FACTORS:
         message = f"a factor of tiles.mma holds {slots.listed(slots.FACTORS)}, not {factor.element}"
         loading = " after .load()" * isinstance(factor.source, StagedTile)
@@ -77,14 +79,37 @@ def _factor(frame: Frame, value: Value, is_right: bool) -> _Factor:
     return factor
 
 
-def _stored(b: Builder, factor: _Factor) -> StagedTile:
-    """Every warp needs all of the right factor's depth, so one that is in registers goes through shared memory."""
+def _stored(b: Builder, factor: _Factor, truncates: bool) -> StagedTile:
+    """Warps share the right factor, so one that is in registers goes through shared memory, as `wgmma` can take it."""
     if isinstance(source := factor.source, StagedTile):
         return source
-    slot = slots.slot_for(b, source.element, source.shape, "the right factor of tiles.mma")
-    tile = StagedTile(pipelines.declare(b, (slot,), 1), 0)
+    flips = not factor.transposed and (source.element.size == 1 or (source.element is Scalar.F32 and truncates))
+    sides = source.shape.transposed if flips else source.shape
+    slot = slots.slot_for(b, source.element, sides, "the right factor of tiles.mma")
+    tile = StagedTile(pipelines.declare(b, (slot,), 1), 0, flips)
     b.emit(StoreTile((), source.leaves, b.span, tile))
-    return tile._replace(transposed=factor.transposed)
+    return tile._replace(transposed=flips or factor.transposed)
+
+
+def _held(b: Builder, tile: RegisterTile, product: TileShape) -> ir.Value:
+    """The left factor in the registers that need it."""
+    own, sides = tile.shape.layout(b), tile.shape.exact(b)
+    if not sides or not product.exact(b) or (wanted := left_factor(product.layout(b), sides[1])) == own:
+        return tile.leaves[0]
+    return kinds.packed(b, wanted, conversions.relaid(b, tile.values(b), own, wanted, sides))
+
+
+def _require_whole_fragments(b: Builder, shape: TileShape, depth: int | None, step: int, element: Scalar) -> None:
+    rows, band = known(shape.rows) or 0, FRAGMENT_ROWS * (kinds.warps(b) or 1)
+    for length, multiple, side in (
+        (rows, band if rows > WIDEST_PRODUCT else FRAGMENT_ROWS, "rows"),
+        (known(shape.columns), slots.SIDE_STEP, "columns"),
+        (depth, step, "depth"),
+    ):
+        if length and length % multiple:
+            message = f"the {side} of this product of {element} must be a multiple of {multiple}, not {length}"
+            fix = f"round the {side} up to {round_up(length, multiple)}; what is past an array's edge reads as zero"
+            raise b.error("oxide-type", message, fix)
 
 
 def _differ(first: ir.Value, second: ir.Value) -> bool:
@@ -119,16 +144,15 @@ def _multiply(frame: Frame, first: Value, second: Value, accumulator: Value, tf3
         raise b.error(
             "oxide-type", f"tiles.mma cannot multiply {factors}", f"give both one type, with .astype{loading}"
         )
-    if _differ(left.shape.columns, right.shape.rows) or left.shape.is_row:
-        fix = "give the first 16 rows for each warp, and as many columns as the second has rows"
+    if _differ(left.shape.columns, right.shape.rows):
+        fix = "give the first as many columns as the second has rows"
         raise b.error("oxide-type", f"tiles.mma cannot multiply {factors}", fix)
-    total, step = MACHINE_TYPES[instructions[0].accumulator], max(instructions[0].depth, slots.SIDE_STEP)
-    if (depth := known(left.shape.columns) or known(right.shape.rows) or step) % step:
-        message = f"the depth of a product of {left.element} is a multiple of {step}, not {depth}"
-        raise b.error("oxide-type", message, f"round it up to {round_up(depth, step)}; loads fill the rest with zeros")
+    total, shape = MACHINE_TYPES[instructions[0].accumulator], TileShape(left.shape.rows, right.shape.columns)
+    depth, step = known(left.shape.columns) or known(right.shape.rows), max(instructions[0].depth, slots.SIDE_STEP)
+    _require_whole_fragments(b, shape, depth, step, left.element)
     truncates = _truncates(b, tf32, left.element, loading)
 
-    shape, marks = kinds.checked(b, TileShape(left.shape.rows, right.shape.columns)), [left.mark, right.mark]
+    shape, marks = kinds.checked(b, shape), [left.mark, right.mark]
     start: ir.Value = zero(total)
     if not is_none(accumulator):
         given = kinds.in_registers(b, accumulator, "tiles.mma's accumulator")
@@ -139,9 +163,7 @@ def _multiply(frame: Frame, first: Value, second: Value, accumulator: Value, tf3
         shape, start, marks = given.shape, given.leaves[0], [*marks, given.mark]
     kinds.together(b, marks)
 
-    result, shared = b.variable(total, layout=shape.layout(b)), _stored(b, right)
-    if isinstance(left.source, StagedTile):
-        b.emit(Mma((result,), (start,), b.span, left.source, shared, truncates))
-    else:
-        b.emit(Mma((result,), (start, *left.source.leaves), b.span, None, shared, truncates))
+    a, held = (left.source, ()) if isinstance(left.source, StagedTile) else (None, (_held(b, left.source, shape),))
+    shared, result = _stored(b, right, truncates), b.variable(total, layout=shape.layout(b))
+    b.emit(Mma((result,), (start, *held), b.span, a, shared, truncates))
     return kinds.whole_tile(b, shape, result)
