@@ -3,6 +3,9 @@
 **Why the fact holds while the kernel runs.** The array is copied to memory that only these launches know of, that
 snapshot is checked, and the kernel reads the snapshot. So it does not matter who else can write the caller's array, or
 when, or how its elements overlap. A false fact is a fault of the check, and closes the kernel's gate.
+
+**Why repeated launches may share that memory.** Each queue has its own. A launch's copies, checks and kernel are
+enqueued together under the context's lock, so the next launch's copy begins only when this kernel has ended.
 """
 
 from __future__ import annotations
@@ -16,15 +19,15 @@ from oxide.compiler.ir.nodes import Site
 from oxide.compiler.launch import KernelOptions, Parameter
 from oxide.compiler.pipeline import KernelSource
 from oxide.compiler.types import Claim
-from oxide.errors import Span
+from oxide.errors import OutOfMemoryError, Span
 from oxide.runtime import arguments as argument_rules
 from oxide.runtime import binding, claim_kernels
 from oxide.runtime.arguments import ArrayOperand
 from oxide.runtime.faults import Fault, Reporter
-from oxide.runtime.forms import item_of
+from oxide.runtime.forms import Item, Shape, form_of, item_of
 from oxide.runtime.geometry import LaunchConfig
 from oxide.runtime.memo import remember
-from oxide.runtime.memory import BufferView
+from oxide.runtime.memory import BufferView, adopt
 from oxide.runtime.plans import LaunchPlan, Specializations, Step
 from oxide.runtime.queues import Queue
 
@@ -35,6 +38,10 @@ _BLOCK = (256, 1, 1)
 _MOST_BLOCKS = 4096
 _SALT = int.from_bytes(os.urandom(8))
 """Whoever chooses the indices cannot know which of them will collide."""
+_SCRATCH_BYTES = 1 << 21
+_SCRATCH_ALIGNMENT = 256
+
+_Allocator = Callable[[Queue, Item, Shape], BufferView]
 
 
 @functools.cache
@@ -50,15 +57,15 @@ class _Checker:
         self._queue, self._claim, self._reword = queue, claim, reword
         self._planned: dict[Callable[..., None], Step] = {}
 
-    def steps(self, given: BufferView, gate: BufferView) -> tuple[BufferView, Step, Step]:
+    def steps(self, given: BufferView, gate: BufferView, allocate: _Allocator) -> tuple[BufferView, Step, Step]:
         """A new snapshot, the launch that fills it and opens the gate, and the one that checks it."""
         form = given._form
-        copy = BufferView._allocate(self._queue, form.item, form.shape)
+        copy = allocate(self._queue, form.item, form.shape)
         if self._claim == "offsets":
             table, check = None, self._step(claim_kernels.check_offsets, copy, gate)
         else:
             slots = 1 << (2 * form.size - 1).bit_length()
-            table = BufferView._allocate(self._queue, item_of("u4" if slots <= 2**32 else "u8"), (slots,))
+            table = allocate(self._queue, item_of("u4" if slots <= 2**32 else "u8"), (slots,))
             check = self._step(claim_kernels.check_distinct, copy, table, gate, _SALT)
         return copy, self._step(claim_kernels.copy_indices, given, copy, table, gate), check
 
@@ -78,8 +85,8 @@ class _Checker:
         return self._planned[function]._replace(regions=regions)
 
 
-def _new_gate(queue: Queue) -> BufferView:
-    return BufferView._allocate(queue, item_of("u4"), (1,))
+def _new_gate(queue: Queue, allocate: _Allocator) -> BufferView:
+    return allocate(queue, item_of("u4"), (1,))
 
 
 def _finding(site: Site, details: Sequence[int]) -> str:
@@ -99,10 +106,13 @@ def _as_refusal_of(kernel: str, parameter: Parameter, reporter: Reporter) -> Rep
     return reporter._replace(sites=tuple(sites), refusal_fix=fix)
 
 
-def checked_steps(launch: Step) -> list[Step]:
-    """A launch with a gate, after the launches that check its plain arrays, and reading their snapshots."""
+def checked_steps(launch: Step, allocate: _Allocator = BufferView._allocate) -> list[Step]:
+    """A launch with a gate, after the launches that check its plain arrays, and reading their snapshots.
+
+    The copies come first, in the order of the operands.
+    """
     plan, arguments, regions = launch
-    gate, regions = _new_gate(plan.queue), dict(regions)
+    gate, regions = _new_gate(plan.queue, allocate), dict(regions)
     copies, checks = [], []
     for position, operand in arguments.operands.items():
         if operand.unchecked:
@@ -111,7 +121,7 @@ def checked_steps(launch: Step) -> list[Step]:
                 assert parameter.claim
                 reword = functools.partial(_as_refusal_of, plan.program.kernel.name, parameter)
                 check = remember(plan.checks, key, _Checker(plan.queue, parameter.claim, reword), 64)
-            regions[position], copy, test = check.steps(regions[position], gate)
+            regions[position], copy, test = check.steps(regions[position], gate, allocate)
             copies.append(copy)
             checks.append(test)
     hidden = len(plan.parameters) - 1
@@ -119,6 +129,25 @@ def checked_steps(launch: Step) -> list[Step]:
     operands = arguments.operands | {hidden: ArrayOperand(gate._form, gate._footprint(), gate)}
     # Each copy opens the gate, so all come before the first check.
     return [*copies, *checks, Step(plan, arguments._replace(operands=operands), regions)]
+
+
+def repeatable_steps(launch: Step) -> list[Step] | None:
+    """`checked_steps` in the queue's scratch memory, for a shortcut. Nothing if they need more than that."""
+    used = 0
+
+    def carve(queue: Queue, item: Item, shape: Shape) -> BufferView:
+        nonlocal used
+        form, start = form_of(queue.context, item, shape), used + -used % _SCRATCH_ALIGNMENT
+        if (used := start + form.nbytes) > _SCRATCH_BYTES:
+            raise OutOfMemoryError("the scratch memory is full")
+        with queue.context.lock:
+            queue.scratch = queue.scratch or queue.context.backend.allocate(_SCRATCH_BYTES, queue.handle)
+        return BufferView._make(adopt(queue.context, None), queue.scratch + start, form)
+
+    try:
+        return checked_steps(launch, carve)
+    except OutOfMemoryError:
+        return None
 
 
 def checked_copy(queue: Queue, claim: Claim, given: BufferView) -> tuple[BufferView, str | None]:
@@ -129,7 +158,9 @@ def checked_copy(queue: Queue, claim: Claim, given: BufferView) -> tuple[BufferV
         return reporter._replace(sites=tuple(sites))
 
     context, found = queue.context, list[Fault]()
-    copy, *steps = _Checker(queue, claim, reword).steps(given, _new_gate(queue))
+    copy, *steps = _Checker(queue, claim, reword).steps(
+        given, _new_gate(queue, BufferView._allocate), BufferView._allocate
+    )
     with context.lock:
         for step in steps:
             step.enqueue(found)

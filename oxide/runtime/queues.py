@@ -26,7 +26,7 @@ class Queue:
 
     __slots__ = (
         *("barrier", "borrowed", "context", "eager", "finished", "freed", "handle"),
-        *("inherited", "last", "log", "marks", "replayed", "seen"),
+        *("inherited", "last", "log", "marks", "replayed", "scratch", "seen"),
     )
 
     def __init__(self, context: DeviceContext, handle: StreamHandle, borrowed: bool = False) -> None:
@@ -51,6 +51,8 @@ class Queue:
         self.inherited = 0
         """The stamp of the latest work whose sources may yet prove spoiled."""
         self.barrier = 0
+        self.scratch = 0
+        """The address of the memory in which repeated launches check their plain indices, once one has."""
 
     @property
     def is_capturing(self) -> bool:

@@ -41,14 +41,15 @@ from oxide.compiler.groups import ArgumentGroup
 from oxide.compiler.launch import MISSING, Guard, Parameter
 from oxide.compiler.types import Scalar, Struct, TupleType
 from oxide.runtime import foreign
-from oxide.runtime.arguments import Arguments, ArrayOperand, read_function
+from oxide.runtime.arguments import ArrayOperand, read_function
 from oxide.runtime.binding import rivals
 from oxide.runtime.callers import Refusal
 from oxide.runtime.context import capturing, chosen, current_context
+from oxide.runtime.forms import ArrayForm
 from oxide.runtime.geometry import LaunchConfig
 from oxide.runtime.memo import remember
 from oxide.runtime.memory import BufferView
-from oxide.runtime.plans import LaunchPlan, Services, Specialization
+from oxide.runtime.plans import LaunchPlan, Services, Specialization, Step
 from oxide.runtime.tensor_maps import Mapped
 from oxide.runtime.torch_streams import route_test
 from oxide.runtime.values import F32_MAX, Number, check_unhidden, fingerprint
@@ -88,10 +89,10 @@ def _outline_of(parameter: Parameter, value: Any) -> object:
 
 
 def build(plan: LaunchPlan, checked: Checked, written: Sequence[Any]) -> Shortcut | None:
-    """A shortcut for such launches, unless they are copied, borrowed, gated, captured, sanitized or debugged."""
-    queue, arguments, specialization, _ = checked
-    operands, parameters, config = arguments.operands, plan.parameters, plan.config
-    if queue.context.sanitize or queue.is_capturing or plan.has_stops or not operands or arguments.need_gate:
+    """A shortcut for such launches, unless they are copied, borrowed, captured, sanitized or debugged."""
+    queue, arguments, specialization, parameters = checked
+    operands, config = arguments.operands, plan.config
+    if queue.context.sanitize or queue.is_capturing or plan.has_stops or not operands:
         return None
     if any(operand.host is not None or (operand.loan and not operand.loan.is_tensor) for operand in operands.values()):
         return None
@@ -102,10 +103,20 @@ def build(plan: LaunchPlan, checked: Checked, written: Sequence[Any]) -> Shortcu
     ):
         return None  # The launch waited for a number.
     tensors = [position for position, operand in operands.items() if operand.loan]
-    if tensors and (config.stream is not None or (queue.context.on_host and plan.reporter)):
+    if tensors and (config.stream is not None or (queue.context.on_host and (plan.reporter or arguments.need_gate))):
         return None  # Streams must be bridged, or the launch waits and must keep its fault to itself.
 
-    writer = _Writer(plan, arguments)
+    regions = {position: operand.region for position, operand in operands.items() if operand.region is not None}
+    launch = Step(plan, arguments, regions)
+    steps: list[Step] | None = [launch]
+    if arguments.need_gate:
+        from oxide.runtime.claims import repeatable_steps
+
+        steps = repeatable_steps(launch)
+    if steps is None:
+        return None
+
+    writer = _Writer(launch, steps)
     writer.miss_if("capturing() is not None")
     if config.stream is None:
         writer.miss_if("(device := chosen()) is not None and device is not context")
@@ -134,9 +145,10 @@ def build(plan: LaunchPlan, checked: Checked, written: Sequence[Any]) -> Shortcu
 
 
 class _Writer:
-    def __init__(self, plan: LaunchPlan, arguments: Arguments) -> None:
-        self.plan = plan
-        self.arguments = arguments
+    def __init__(self, launch: Step, steps: Sequence[Step]) -> None:
+        """`steps` are the launch, after those that check its plain arrays for a `Distinct` or an `Offsets`."""
+        self.plan, self.arguments, self.regions = launch
+        self.steps = steps
         self.tests: list[str] = []
         self.constants: list[object] = []
         self.leaves: dict[int, list[str]] = {}
@@ -201,16 +213,21 @@ class _Writer:
             self.unpack(*member)
         return name
 
+    def form(self, position: int) -> ArrayForm:
+        """Of the caller's array, where the kernel sees a snapshot of it."""
+        operand = self.arguments.operands[position]
+        return self.regions[position]._form if operand.unchecked else operand.form
+
     def array(self, position: int, operand: ArrayOperand, value: object) -> None:
         if isinstance(value, Mapped):
             self.miss_if(f"a{position}._plan != {self.constant(operand.box)}")
             self.tests.append(f"a{position} = a{position}._array")
             value = value._array
         if operand.loan:
-            probe = self.constant(foreign.tensor_probe(value, operand.form))
+            probe = self.constant(foreign.tensor_probe(value, self.form(position)))
             self.miss_if(f"(p{position} := {probe}(a{position})) is None")
         else:
-            self.miss_if(f"a{position}._form is not {self.constant(operand.form)}")
+            self.miss_if(f"a{position}._form is not {self.constant(self.form(position))}")
             self.tests.append(f"p{position} = a{position}._address")
         if self.plan.parameters[position].claim:
             self.miss_if(f"type(a{position}) is not {self.constant(type(value))}")
@@ -271,13 +288,10 @@ class _Writer:
 
     def apart(self, one: int, other: int) -> None:
         """Two forms overlap or not by their distance alone: they are out of reach, or as far apart as when checked."""
-        first, second = self.arguments.operands[one], self.arguments.operands[other]
-        if first.form.size and second.form.size:
-            low, high = (
-                self.constant(first.form.low - second.form.high),
-                self.constant(first.form.high - second.form.low),
-            )
-            known = self.constant(second.footprint.address - first.footprint.address)
+        first, second, operands = self.form(one), self.form(other), self.arguments.operands
+        if first.size and second.size:
+            low, high = self.constant(first.low - second.high), self.constant(first.high - second.low)
+            known = self.constant(operands[other].footprint.address - operands[one].footprint.address)
             self.miss_if(f"{low} < p{other} - p{one} < {high} and p{other} - p{one} != {known}")
 
     def finish(self, tensors: list[int]) -> Shortcut:
@@ -316,23 +330,45 @@ class _Writer:
             f"elif {_each('a#._allocation.block is None', buffers, ' or ') or 'False'}: return False",
             f"else: queue.claim([{_each('(a#, False),', inputs)}{_each('(a#, True),', outputs)}])",
         ]
+        for check in self.steps[:-1]:
+            steps += self.launching(check, self.constant(check.plan.enqueue), [])
+        return [
+            *steps,
+            *self.launching(self.steps[-1], "enqueue", outputs),
+            *["queue.checkpoint()"] * queue.is_fleeting,
+        ]
+
+    def launching(self, step: Step, enqueue: str, outputs: list[int]) -> Iterator[str]:
+        plan, queue = step.plan, step.plan.queue
         with queue.context.lock:
             log = queue.fault_log() if plan.reporter else None
             services = Services(log.address if log else 0, 0, queue.grid_barrier() if plan.needs_barrier else 0)
         if log:
             entry = f"({self.constant(plan.reporter)}, queue.last, ({_each('a#._writing,', outputs)}))"
-            steps.append(f"ticket = {self.constant(log.issue)}({entry})")
-        return [*steps, f"enqueue({', '.join(self.numbers(services))})", *["queue.checkpoint()"] * queue.is_fleeting]
+            yield f"ticket = {self.constant(log.issue)}({entry})"
+        yield f"{enqueue}({', '.join(self.numbers(step, services))})"
 
-    def numbers(self, services: Services) -> Iterator[str]:
-        addresses = {position: operand.footprint.address for position, operand in self.arguments.operands.items()}
-        known = self.plan.numbers(self.arguments, addresses, services)
-        for (kind, parameter, position), number in zip(self.plan.variant.sources, known, strict=True):
+    def pointer(self, step: Step, parameter: int) -> str:
+        """That of one of the caller's arrays varies, and that of scratch memory does not."""
+        region = step.regions[parameter]
+        if step.plan is self.plan and region is self.regions.get(parameter):
+            return f"p{parameter}"
+        # One array may be given twice, so it is the order of the copies that tells which each reads.
+        copied = [position for position, operand in self.arguments.operands.items() if operand.unchecked]
+        for position, copy in zip(copied, self.steps, strict=False):
+            if step is copy and region is self.regions[position]:
+                return f"p{position}"
+        return self.constant(region._address)
+
+    def numbers(self, step: Step, services: Services) -> Iterator[str]:
+        plan, arguments, regions = step
+        known = plan.numbers(arguments, {position: region._address for position, region in regions.items()}, services)
+        for (kind, parameter, position), number in zip(plan.variant.sources, known, strict=True):
             if kind == "pointer":
-                yield f"p{parameter}"
+                yield self.pointer(step, parameter)
             elif kind == "tensor_map":
-                yield f"{self.constant(self.plan.encodings(self.arguments, parameter, position))}[p{parameter}]"
-            elif kind == "scalar":
+                yield f"{self.constant(plan.encodings(arguments, parameter, position))}[p{parameter}]"
+            elif kind == "scalar" and plan is self.plan:
                 yield self.leaves[parameter][position]
             else:
                 yield "ticket" if kind == "ticket" else self.constant(number)

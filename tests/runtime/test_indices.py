@@ -487,3 +487,56 @@ def test_only_integers_carry_a_fact():
     anything = define("U = TypeVar('U')\n@ox.kernel\ndef k(x: ox.Distinct[U]) -> None: ...")["k"]
     with pytest.raises(ox.LaunchError, match="integer dtype"):
         anything[1, 1](np.zeros(1, f32))
+
+
+# Repeated launches with plain arrays.
+
+
+def repeated(launch, *arguments):
+    """The shortcut that such launches earn."""
+    for _ in range(3):
+        launch(*arguments)
+    assert launch._shortcut(*arguments)
+    return launch._shortcut
+
+
+def test_a_shortcut_checks_each_plain_array_anew(device):
+    same, out = buffer(0, 1, 2), buffer(0, 0, 0)
+    shortcut = repeated(read_both[1, 32], same, same, out)
+    assert shortcut(buffer(7, -1, 3), buffer(1, 1, 4), out) and out.to_host().tolist() == [8, 0, 7]
+    raised("`slots` .* 0 and 2 are both 5", shortcut, buffer(5, 2, 5), same, out)
+    raised("`starts` .* 1 is 3 .* 2 is 2", shortcut, same, buffer(0, 3, 2), out)
+    assert out.to_host().tolist() == [8, 0, 7]
+    assert shortcut(same, same, out) and out.to_host().tolist() == [0, 2, 4]
+    assert not shortcut(out, same, out)
+    same.free()
+    assert not shortcut(same, same, out)
+
+
+def test_a_shortcut_goes_by_the_callers_layout_and_not_the_snapshots(device):
+    whole, out = buffer(1, 1, 2, 2, 3, 3, 0, 0), buffer(0, 0, 0)
+    shortcut = repeated(read_distinct[1, 32], whole[:6:2], out)
+    assert out.to_host().tolist() == [1, 2, 3]
+    assert not shortcut(whole[:3], out) and not shortcut(whole[:6:2], whole[4:7])
+
+
+def test_launches_in_flight_share_scratch_memory_only_within_a_stream(standin):
+    with ox.Device("cuda:0"):
+        streams = ox.Stream(), ox.Stream()
+        shortcuts = [repeated(read_distinct[1, 32, stream], buffer(0, 1), buffer(0, 0)) for stream in streams]
+        jobs = [(buffer(n, n + 1), buffer(0, 0)) for n in range(6)]
+        ox.synchronize()
+        standin.set(hold=True)
+        assert all(shortcuts[n % 2](*job) for n, job in enumerate(jobs))
+        standin.set(hold=False)
+        assert [out.to_host().tolist() for _, out in jobs] == [[n, n + 1] for n in range(6)]
+        assert streams[0]._queue.scratch != streams[1]._queue.scratch
+
+
+def test_an_array_too_long_for_the_scratch_memory_is_still_checked(device):
+    slots, out = DeviceBuffer.from_host(np.arange(200_000)), buffer(0, 0)
+    for _ in range(3):
+        read_distinct[8, 32](slots, out)
+    assert not read_distinct[8, 32]._shortcut(slots, out)
+    slots[-1:].fill(0)
+    raised("0 and 199999 are both 0", read_distinct[8, 32], slots, out)
