@@ -36,7 +36,7 @@ _ROW_PART = 1024
 _COLUMN_PART = 64
 
 
-@ox.kernel(block=THREADS)
+@ox.kernel(block=THREADS, requires=lambda ends: ends is None or ends.shape[1] > 0)
 def scan_rows(
     x: Slice2D[T], ends: Slice2D[A] | None, out: MutSlice2D[R], zero: A, lanes: Const[int], width: Const[int]
 ) -> None:
