@@ -17,7 +17,7 @@ from oxide.lang.slices import Slice
 from oxide.runtime import foreign
 from oxide.runtime.binding import CLAIM_FIXES
 from oxide.runtime.buffers import DeviceBuffer
-from oxide.runtime.callers import conversion, misuse
+from oxide.runtime.callers import conversion, describe, misuse
 from oxide.runtime.context import refuse_in_graph
 from oxide.runtime.forms import form_of, item_of
 from oxide.runtime.host_data import host_data
@@ -163,7 +163,13 @@ def _integers(what: str, array: Any, stream: Stream | None) -> DeviceBuffer[Any]
     ):
         source = DeviceBuffer.from_dlpack(array, stream=stream)
     else:
-        source = np.array(host_data(array, np.int64 if isinstance(array, list | tuple | range) and not array else None))
+        # NumPy makes floats of no integers at all, and of some that `int64` cannot hold.
+        whole = isinstance(array, list | tuple | range) and all(type(value) is int for value in array)
+        source = np.array(host_data(array, np.int64 if whole and min(array, default=-1) < 0 else None))
+        if whole and source.dtype.kind not in "iu":
+            source = host_data(array, np.uint64)
+        if not source.ndim and not hasattr(array, "shape"):
+            raise misuse(f"{what} takes an array, not {describe(array)}", "give an array or a list of integers")
     if source.dtype.kind not in "iu":
         raise misuse(f"{what} takes integers, but the array holds {source.dtype}", conversion("i64"))
     if source.ndim != 1:

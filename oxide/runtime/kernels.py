@@ -232,6 +232,9 @@ class DeclaredKernel(Kernel[P]):
             pass
         grid, block = self._options.grid, self._options.block
         assert grid and block
+        if not (stream is None or isinstance(stream, Stream) or (type(stream) is int and stream == 0)):
+            problem = f"using() takes an ox.Stream or None, not {shown(stream)}"
+            raise LaunchError(Refusal(problem, "pass ox.Stream(), or leave it out").explain())
         config = LaunchConfig(0 if callable(grid) else grid, block, stream, shared_bytes)
         if not callable(grid):
             return remember(self._usings, config[2:], self[config], 256)

@@ -119,6 +119,19 @@ def test_counts_that_are_negative_or_none(device, place):
     read_distinct[1, 32](place(np.zeros(0, i32)), place(np.zeros(0, i32)))
 
 
+def test_a_list_of_python_integers_stays_whole():
+    assert ox.Distinct([2**63, 1]).to_host().tolist() == [2**63, 1]
+    for values in ([2**64], [2**63, -1]):
+        with pytest.raises(ArgumentError, match="numbers that fit"):
+            ox.Distinct(values)
+
+
+@pytest.mark.parametrize("given", [None, 5, "12", {1, 2}, iter([1, 2])])
+def test_what_is_no_array_is_not_told_to_convert_itself(given):
+    with pytest.raises(ArgumentError, match="takes an array, not"):
+        ox.Distinct(given)
+
+
 def test_nothing_writes_a_checked_copy_or_a_view_of_it(device):
     slots = ox.Distinct([1, 2, 3])
     for view in (slots, slots[1:], slots[::-1], slots.reshape(-1), slots.view(i64), DeviceBuffer.from_dlpack(slots)):
