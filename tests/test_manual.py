@@ -47,6 +47,14 @@ def test_a_pages_code_runs(page, tmp_path):
     run(tmp_path / "page.py", tmp_path)
 
 
+@pytest.mark.parametrize("name", ["bfs", "cell_list", "moe_routing", "radix_sort"])
+def test_an_irregular_example_is_proved_for_every_launch_with_plain_stores(name, tmp_path):
+    example = ROOT / "examples" / f"{name}.py"
+    assert not re.search(r"unsafe|atomic\.(store|exchange)", example.read_text())
+    strictly = "import oxide, runpy, sys, warnings; warnings.simplefilter('error', oxide.ProofWarning)"
+    run(example, tmp_path, "-c", f"{strictly}; runpy.run_path(sys.argv[1], run_name='__main__')")
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     links = {
         (page, (page.parent / target).resolve())
