@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import oxide as ox
 from benchmarks.harness import Result
-from oxide import DeviceBuffer, DisjointSlice, Slice, f32, i32
+from oxide import DeviceBuffer, DisjointSlice, MutSlice, Slice, f32, i32
 from tests import standin
 
 N, CALLS, ROUNDS = 1024, 2000, 40
@@ -28,6 +28,13 @@ def scaled_gather(alpha: f32, values: Slice[f32], where: Slice[i32], out: Disjoi
     idx = ox.thread.index_1d()
     if idx in out:
         out[idx] = alpha * values[where[idx]]
+
+
+@ox.kernel
+def scatter(values: Slice[f32], where: ox.Distinct[i32], out: MutSlice[f32]) -> None:
+    idx = ox.thread.index_1d()
+    if idx < len(values):
+        out[where[idx]] = values[idx]
 
 
 @ox.struct
@@ -91,6 +98,7 @@ def measure() -> dict[str, float]:
         "k.forall(n)": lambda: vecadd.forall(N)(a, b, c),
         "k[config] with a number and a bounds check": lambda: scaled_gather[config](2.0, a, where, c),
         "k[config] with that number on the device": lambda: scaled_gather[config](alpha, a, where, c),
+        "k[config] with a plain array for a Distinct": lambda: scatter[config](a, where, c),
         "struct": lambda: vecadd_of_struct[config](vectors),
     }
     if importlib.util.find_spec("torch"):

@@ -553,3 +553,13 @@ def test_an_array_too_long_for_the_scratch_memory_is_still_checked(device):
     assert not read_distinct[8, 32]._shortcut(slots, out)
     slots[-1:].fill(0)
     raised("0 and 199999 are both 0", read_distinct[8, 32], slots, out)
+
+
+def test_a_graph_captures_a_launch_that_has_a_shortcut(device):
+    slots, out = buffer(0, 1, 2, 3), buffer(0, 0, 0, 0)
+    repeated(read_distinct[1, 32], slots, out)
+    slots.fill(4)
+    with ox.Graph() as graph:
+        read_distinct[1, 32](slots, out)
+    ox.synchronize()
+    raised("both 4", graph.replay)
