@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _BUDGET = 2_000_000
 """The work that one pair of statements may take."""
+_RESERVE = 2
+"""How many times as much may go to deduction, which a pair needs both within a block and between two."""
 _WORK_WITH_LESS = 2 * _BUDGET
 """The work after which no further weaker requirement is tried."""
 _MOST_WEAKENINGS = 64
@@ -143,7 +145,7 @@ class Prover:
         self._tried: dict[Term, bool] = {}
         self._by_overflow: set[Conflict] = set()
         self._context: Z3Context | None = None
-        self._budget = self._reserve = _BUDGET
+        self._budget, self._reserve = _BUDGET, _RESERVE * _BUDGET
 
     @functools.cached_property
     def _families(self) -> dict[MemoryOp, MemoryOp]:
@@ -232,7 +234,7 @@ class Prover:
     def decide(self, first: Touch, second: Touch, budget: int = _BUDGET) -> Conflict | None:
         """Why two statements may race, or `None` if they cannot be the first to."""
         interrupts.poll()
-        self._budget = self._reserve = budget
+        self._budget, self._reserve = budget, _RESERVE * budget
         if first.place.array is not second.place.array:
             return None
         doubt = self._search(self._plain, first, second)
