@@ -216,3 +216,5 @@ class Variant(NamedTuple):
     cluster: Dim3 | None = None
     narrow: tuple[NarrowAccess, ...] = ()
     """For the profiler."""
+    block: Dim3 | None = None
+    """What to launch in place of the declared block, which a producer warp makes larger."""

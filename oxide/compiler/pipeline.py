@@ -227,11 +227,12 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
             from oxide.compiler.lower.tiles.statements import lower_tiles
 
             # Last, so that the passes above neither see each register nor silence a step of a pipeline.
-            kernel, maps = lower_tiles(audit(kernel), target)
+            kernel, plan, maps = lower_tiles(audit(kernel), plan, target)
         # What the entry puts round the kernel is no part of what was proved or planned.
         kernel, sites = entry.enclose(audit(kernel))
         variant = generate(audit(kernel), plan, fast_math=declaration.options.fast_math, sanitize=sanitize)
-        return variants.setdefault(key, variant._replace(tensor_maps=maps, sites=variant.sites + sites, narrow=narrow))
+        variant = variant._replace(tensor_maps=maps, sites=variant.sites + sites, narrow=narrow)
+        return variants.setdefault(key, variant._replace(block=kernel.block) if target else variant)
 
     return Accepted(running, audit(subject), entry, guards, planners_for, for_launch, declaration.unevaluated), ()
 

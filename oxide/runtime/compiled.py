@@ -37,7 +37,7 @@ class CompiledKernel:
     def __init__(self, name: str, variant: Variant, arch: str, block: Dim3 | None = None) -> None:
         self._name = name
         self._variant = variant
-        self._block = block
+        self._block = variant.block or block
         self.arch: str = targets.target_of(variant, arch)
         """As it was asked for, but `sm_90a` for code that runs on `sm_90` alone."""
         built, image = self._assembled if arch == nvrtc.real(arch) else (variant, targets.build(variant, arch))

@@ -177,9 +177,9 @@ class LaunchPlan:
         self.variant = variant
         self.config = config
         self.queue = queue
-        self.geometry = (config.grid, config.block, variant.reserved_shared + config.shared_bytes)
-        """As the device takes it, so with the shared memory that oxide reserves."""
-        self.function = load(CodeOrigin(program.kernel.name, variant), config.block, queue.context)
+        self.geometry = (config.grid, variant.block or config.block, variant.reserved_shared + config.shared_bytes)
+        """As the device takes it, so with the threads and the shared memory that oxide adds."""
+        self.function = load(CodeOrigin(program.kernel.name, variant), self.geometry[1], queue.context)
         _check_resources(self.function, config, variant, queue.context, program.cooperative)
         self.has_stops = any(call.op.cpu_only for call in variant.demands)
         """Whether it has a `breakpoint()`."""

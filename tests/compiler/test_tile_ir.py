@@ -7,6 +7,7 @@ import pytest
 
 import oxide as ox
 from oxide import MutSlice2D, Slice2D, f16, f32
+from oxide.compiler.analysis.plan import Plan
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir import tiles as statements
 from oxide.compiler.ir.builder import Emitter
@@ -89,7 +90,7 @@ def test_a_product_takes_and_gives_whole_tiles(kernel):
     ("arch", "wanted"), [(80, {"cp_async", "ldmatrix", "mma"}), (90, {"tma_load", "mbarrier_arrive", "wgmma"})]
 )
 def test_lowering_leaves_the_operations_of_raw(kernel, arch, wanted):
-    lowered, maps = lower_tiles(kernel, WindowSources(kernel).typical(arch))
+    lowered, _, maps = lower_tiles(kernel, Plan(), WindowSources(kernel).typical(arch))
     verify(lowered)
     assert wanted <= {call.op.name for call in ir.find(lowered.body, ir.Call) if call.op.raw} and len(maps) == (
         arch == 90

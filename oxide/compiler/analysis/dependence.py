@@ -40,9 +40,14 @@ class DependenceGraph:
         return found
 
 
+def jumps_out(body: ir.Body) -> list[ir.Jump]:
+    inside = list(ir.walk(body))
+    labels = {node.label for node in inside if isinstance(node, ir.Block | ir.Loop)}
+    return [node for node in inside if isinstance(node, ir.Jump) and node.label not in labels]
+
+
 def exits(loop: ir.Loop) -> list[ir.Jump]:
-    inside = {node.label for node in ir.walk((loop,)) if isinstance(node, ir.Block | ir.Loop)}
-    return [node for node in ir.find(loop.body, ir.Jump) if node.label not in inside]
+    return jumps_out((loop,))
 
 
 def deciders(construct: ir.Block | ir.Loop) -> list[ir.Value]:

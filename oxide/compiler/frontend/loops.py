@@ -24,7 +24,6 @@ from oxide.compiler.frontend.values import (
     Maybe,
     Number,
     Record,
-    Scope,
     Slot,
     Tuple,
     Value,
@@ -76,10 +75,21 @@ def for_loop(frame: Frame, node: ast.For) -> bool:
     def run(emit_body: _EmitBody) -> bool:
         return _loop(frame, node, emit_body, counter, loop.unroll, always_runs=len(bounds) == 3)
 
-    return _scoped(frame, node, loop.scope, run, emit_body) if loop.scope else run(emit_body)
+    if loop.scope and loop.scope.leave:
+        return _scoped(frame, node, loop.scope.enter, loop.scope.leave, run, emit_body)
+    if loop.scope:
+        loop.scope.enter()
+    return run(emit_body)
 
 
-def _scoped(frame: Frame, node: ast.For, scope: Scope, run: Callable[[_EmitBody], bool], emit_body: _EmitBody) -> bool:
+def _scoped(
+    frame: Frame,
+    node: ast.For,
+    enter: Callable[[], None],
+    leave: Callable[[], None],
+    run: Callable[[_EmitBody], bool],
+    emit_body: _EmitBody,
+) -> bool:
     """A loop with one way out, past the code that ends its scope, and whose items do not outlive their iteration."""
     b, returns = frame.builder, len(frame.returns)
     if node.orelse:
@@ -96,12 +106,12 @@ def _scoped(frame: Frame, node: ast.For, scope: Scope, run: Callable[[_EmitBody]
         return False
 
     with b.at(frame.span(node.iter)):
-        scope.enter()
+        enter()
     try:
         carries_on = run(expiring)
     finally:
         with b.at(frame.span(node.iter)):
-            scope.leave()
+            leave()
     for edge in frame.returns[returns:]:
         with b.at(edge.span):
             message = "a loop over a pipeline cannot `return`, because copies are still in flight"

@@ -89,7 +89,7 @@ def iteration(frame: Frame, value: Value, scoped: bool = False) -> Iteration:
     sequence = as_sequence(b, value)
     if isinstance(sequence, Iteration):
         if sequence.scope and not scoped:
-            message = "a pipeline gives its tiles one iteration at a time, in order"
+            message = f"{sequence.scope.name} gives its tiles one iteration at a time, in order"
             raise b.error("oxide-unsupported", message, "loop over it directly, or over enumerate() of it")
         return sequence
     if isinstance(sequence, View):

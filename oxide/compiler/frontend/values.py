@@ -169,7 +169,8 @@ class Scope(NamedTuple):
     """Emits the code that goes before a loop, and that which goes on every path out of it."""
 
     enter: Callable[[], None]
-    leave: Callable[[], None]
+    leave: Callable[[], None] | None
+    name: str = "a pipeline"
 
 
 class Iteration(NamedTuple):

@@ -44,8 +44,8 @@ class _Printer:
         if not is_new:
             return name
         slots = (
-            f"{element}[{rows}x{columns}]" + (f" from {self.array(array)}" if array else "")
-            for element, rows, columns, array in pipeline.slots
+            f"{element}[{rows}x{columns}]" + (f" from {self.array(array)} axes {axes} steps {steps}" if array else "")
+            for element, rows, columns, array, axes, steps in pipeline.slots
         )
         (first, warps), outer = pipeline.consumers, f" in {self.pipeline(pipeline.outer)}" if pipeline.outer else ""
         return f"{name}<{pipeline.stages} stages of {', '.join(slots)} for warps {first}:{first + warps}{outer}>"

@@ -25,6 +25,10 @@ class TileSlot(NamedTuple):
     columns: int
     array: ir.Array | None = None
     """What its windows lie in. With none, the tile comes from registers."""
+    axes: tuple[int, ...] = ()
+    """The array's axes in the order of an `Origin`: those of the plane, that of the rows and that of the columns."""
+    steps: tuple[int, int] = (1, 1)
+    """How many of the array's rows, and columns, lie between the window's."""
 
     @property
     def nbytes(self) -> int:
@@ -41,6 +45,8 @@ class Pipeline:
     """The warps that read the stages. Which ones fill them depends on the GPU."""
     outer: Pipeline | None
     """The pipeline whose loop this one is in. Those that are not nested share their memory."""
+    producer: bool | None = None
+    """Whether its author wants a producer warp."""
 
     @property
     def start(self) -> int:
@@ -69,7 +75,7 @@ class StagedTile(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, int]:
-        _, rows, columns, _ = self.pipeline.slots[self.slot]
+        _, rows, columns, *_ = self.pipeline.slots[self.slot]
         return (columns, rows) if self.transposed else (rows, columns)
 
 
@@ -79,7 +85,7 @@ class Origin(NamedTuple):
     has_plane: ir.Value
     """False after a failed bounds check, when the window holds only zeros."""
     plane: tuple[ir.Value, ...]
-    """The indices before the last two."""
+    """The indices of the array's other axes."""
     top: ir.Value
     left: ir.Value
 
@@ -140,6 +146,16 @@ class PipelineStep(ir.TileStatement):
 
 
 @_node
+class ClipTile(ir.TileStatement):
+    """Zero what a window's copy took from beyond the edges of its view.
+
+    The operands are the first row to keep and the one after the last, and then the same of the columns.
+    """
+
+    tile: StagedTile
+
+
+@_node
 class StoreTile(ir.TileStatement):
     """Put the operand in a pipeline of one slot and one stage, which its consumers then hold."""
 
@@ -167,14 +183,16 @@ class Mma(ir.TileStatement):
     """Factors of f32 lose their last 13 bits, where they would be rounded."""
 
 
-Operation: TypeAlias = Pack | Unpack | ConvertLayout | Exchange | PipelineStep | StoreTile | LoadTile | Mma
-
-
 def staged(node: ir.Statement) -> list[StagedTile]:
     """The shared tiles that a statement reads."""
     if isinstance(node, Mma):
         return [node.a, node.b] if node.a else [node.b]
-    return [node.tile] if isinstance(node, LoadTile) else []
+    return [node.tile] if isinstance(node, LoadTile | ClipTile) else []
+
+
+def written(node: ir.Statement) -> list[StagedTile]:
+    """The shared tiles that a statement fills from registers."""
+    return [node.tile] if isinstance(node, StoreTile) else []
 
 
 def stage_memory(kernel: ir.Function) -> tuple[int, int]:

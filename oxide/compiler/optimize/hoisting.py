@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
+from oxide.compiler.analysis.dependence import jumps_out
 from oxide.compiler.analysis.numbering import LoopPass, Numbering, ValueNumber
 from oxide.compiler.analysis.runs import Transfer
 from oxide.compiler.ir import nodes as ir
@@ -26,12 +27,6 @@ def orders_memory(node: ir.Statement) -> bool:
     if isinstance(node, ir.TileStatement):
         return not node.is_pure
     return isinstance(node, ir.Atomic | ir.Fence | ir.Collective)
-
-
-def jumps_out(body: ir.Body) -> list[ir.Jump]:
-    inside = list(ir.walk(body))
-    labels = {node.label for node in inside if isinstance(node, ir.Block | ir.Loop)}
-    return [node for node in inside if isinstance(node, ir.Jump) and node.label not in labels]
 
 
 def may_not_finish(node: ir.Statement) -> bool:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from oxide.compiler.analysis.dependence import jumps_out
 from oxide.compiler.analysis.runs import (
     MOST_ITERATIONS,
     WIDEST,
@@ -30,7 +31,6 @@ from oxide.compiler.analysis.ssa import UseDef
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Emitter, freeze
 from oxide.compiler.ir.rewrite import rewritten, with_operands
-from oxide.compiler.optimize.hoisting import jumps_out
 from oxide.errors import Span
 
 

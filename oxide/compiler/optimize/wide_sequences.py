@@ -14,12 +14,13 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
+from oxide.compiler.analysis.dependence import jumps_out
 from oxide.compiler.analysis.runs import Access, Run, Transfer, WideAccess, grouped, transfers
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Emitter, freeze
 from oxide.compiler.ir.rewrite import with_bodies
 from oxide.compiler.launch import Obstacle
-from oxide.compiler.optimize.hoisting import jumps_out, may_not_finish, orders_memory
+from oxide.compiler.optimize.hoisting import may_not_finish, orders_memory
 from oxide.compiler.optimize.windows import Widening, load_window, store_window
 
 

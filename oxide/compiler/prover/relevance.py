@@ -8,6 +8,7 @@ from typing import TypeAlias, TypeGuard, TypeVar
 
 from oxide.compiler.analysis.ssa import Item, UseDef, own_operands
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.operations.schedules import visits
 
 _T = TypeVar("_T")
 _Key = TypeVar("_Key")
@@ -166,6 +167,8 @@ class Relevance:
             return array in self.arrays or array in self.counters or (array in self.followed and writes(statement))
         if isinstance(statement, ir.Clear):
             return statement.array in self.followed
+        if isinstance(statement, ir.Call) and statement.op.family is visits:
+            return bool(self.arrays)
         return isinstance(statement, ir.Require) or is_barrier(statement)
 
     def _needs(self, statement: ir.Statement) -> Iterable[Item]:

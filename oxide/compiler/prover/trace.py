@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, assert_never
 
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.operations.schedules import visits
 from oxide.compiler.prover import interrupts, terms
 from oxide.compiler.prover.accesses import Clock, clocks_of, tick
 from oxide.compiler.prover.accesses import MemoryOp as MemoryOp
@@ -28,6 +29,7 @@ from oxide.compiler.prover.induction import ENDLESS, Carried, Induction, Range
 from oxide.compiler.prover.operations import Values, typed
 from oxide.compiler.prover.ownership import Law, Laws
 from oxide.compiler.prover.relevance import Touch, is_barrier, writes
+from oxide.compiler.prover.schedules import Schedules
 from oxide.compiler.prover.summaries import LoopIteration, Summary
 from oxide.compiler.prover.terms import FALSE, TRUE, ZERO, Symbol, Term, all_of, const, implies
 from oxide.compiler.prover.tickets import last_ticket
@@ -98,6 +100,7 @@ class Trace:
         self._values = Values(world)
         self._contents = Contents(self._values, self.laws, self.clocks)
         self._collectives = Collectives(self._values, self.laws)
+        self._schedules = Schedules(self._values, self.laws)
         self._depths = depths
         self._iterations: list[LoopIteration] = []
         self._facts: list[Fact] = []
@@ -133,6 +136,8 @@ class Trace:
         match node:
             case ir.Let():
                 values.variables[node.result] = values.let(node)
+            case ir.Call() if node.op.family is visits:
+                self._schedules.visit(node, all_of(state.path))
             case ir.Call():
                 count = self._collectives.call(node)
                 values.variables.update(zip(node.results, values.call(node) if count is None else [count], strict=True))

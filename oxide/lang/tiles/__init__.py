@@ -4,7 +4,7 @@ The kernel declares a 1-D `block` of whole warps. Every thread of the block must
 arguments. Which thread holds which element is the compiler's business.
 """
 
-from oxide.lang.tiles.loops import pipeline, window
+from oxide.lang.tiles.loops import pipeline, schedule, window
 from oxide.lang.tiles.products import mma
 from oxide.lang.tiles.values import (
     SharedTile,
@@ -23,5 +23,5 @@ from oxide.lang.tiles.values import (
 
 __all__ = [
     "SharedTile", "Tile", "Window", "atomic_add", "column_numbers", "full", "load", "map", "mma", "pipeline",
-    "row_numbers", "store", "where", "window", "zeros",
+    "row_numbers", "schedule", "store", "where", "window", "zeros",
 ]  # fmt: skip

@@ -1,21 +1,21 @@
-"""The two protocols that keep a pipeline's copies and its consumers apart."""
+"""The two protocols by which a block fills a pipeline's stages for itself. `producers.py` has the third."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable
 from typing import assert_never
 
+from oxide.compiler.analysis.dependence import jumps_out
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.integers import Integer
-from oxide.compiler.ir.layouts import Role
 from oxide.compiler.ir.tiles import Origin, Pipeline, PipelineStep, StagedTile, TileSlot
 from oxide.compiler.lower.tiles.copies import WindowCopy
 from oxide.compiler.lower.tiles.stages import TileEmitter
 from oxide.compiler.operations import barriers, copies
 from oxide.compiler.types import Scalar
 
-_FULL, _EMPTY = 0, 1
+FULL, EMPTY = 0, 1
 
 
 def _iterations(b: TileEmitter, node: PipelineStep) -> tuple[Integer, Integer, Integer]:
@@ -27,6 +27,19 @@ def _iterations(b: TileEmitter, node: PipelineStep) -> tuple[Integer, Integer, I
 def _stages_in(pipeline: Pipeline | None) -> int:
     """With those of the pipelines that it is in."""
     return pipeline.stages + _stages_in(pipeline.outer) if pipeline else 0
+
+
+def runs_out(close: PipelineStep, before: ir.Body) -> bool:
+    """Whether it closes a pipeline whose loop no `break` or fault can cut short, so that no copy is pending."""
+    for loop in before:
+        if isinstance(loop, ir.Loop) and loop.counter and loop.counter[1:] == (ir.ZERO, close.operands[1], ir.ONE):
+            for node in itertools.takewhile(lambda node: not jumps_out((node,)), loop.body):
+                if isinstance(node, PipelineStep) and node.op == "wait" and node.pipeline is close.pipeline:
+                    return node.operands[0] is loop.counter.variable and not jumps_out((loop,))
+    # The simplifier writes out a loop of one iteration.
+    steps = [node for node in before if isinstance(node, PipelineStep) and node.pipeline is close.pipeline]
+    waits = [node.operands[0] for node in steps if node.op == "wait"]
+    return close.operands[1] == ir.ONE and waits == [ir.ZERO]
 
 
 def _copies(b: TileEmitter, node: PipelineStep, stage: Integer) -> list[WindowCopy]:
@@ -42,7 +55,7 @@ class CommitGroups:
     def __init__(self, b: TileEmitter, is_aligned: Callable[[TileSlot, Origin], bool]) -> None:
         self.b, self.is_aligned = b, is_aligned
 
-    def step(self, node: PipelineStep) -> None:
+    def step(self, node: PipelineStep, late: bool = False) -> None:
         b, pipeline = self.b, node.pipeline
         iteration, count, stage = _iterations(b, node)
         match node.op:
@@ -64,7 +77,7 @@ class CommitGroups:
 
 
 class Mbarriers:
-    """One lane of the producer starts every copy, by TMA.
+    """One lane of the first consumer starts every copy, by TMA.
 
     Each stage has a `full` barrier, which its bytes complete, and an `empty` one, at which each consumer arrives. So
     warps drift apart, and one's arithmetic covers another's waiting. An arrival alone does not keep TMA from overtaking
@@ -73,7 +86,6 @@ class Mbarriers:
 
     def __init__(self, b: TileEmitter, pipeline: Pipeline, loads: bool) -> None:
         self.b, self.pipeline, self.loads = b, pipeline, loads
-        self.producer = Role(pipeline.consumers.first, 1)
         self.barriers = b.shared(Scalar.U64, 2 * pipeline.stages, b.stage_bytes + 16 * _stages_in(pipeline.outer))
 
     def barrier(self, stage: Integer | int, which: int) -> ir.Place:
@@ -86,37 +98,30 @@ class Mbarriers:
         )
         self.b.call(barriers.mbarrier_poll("spin"), (parity & 1 ^ which).value, places=[self.barrier(stage, which)])
 
-    @contextlib.contextmanager
-    def elected(self) -> Iterator[None]:
-        """Unlike a test of the lane's number, `elect` tells the assembler that only one runs this."""
-        b = self.b
-        with b.when(b.warp.equals(self.producer.first).value), b.when(b.cast(b.apply(barriers.ELECT), Scalar.BOOL)):
-            yield
-
-    def step(self, node: PipelineStep) -> None:
+    def step(self, node: PipelineStep, late: bool = False) -> None:
         b, pipeline, stages = self.b, self.pipeline, self.pipeline.stages
         iteration, count, stage = _iterations(b, node)
-        every = [(number, which) for number in range(stages) for which in (_FULL, _EMPTY)]
+        every = [(number, which) for number in range(stages) for which in (FULL, EMPTY)]
         match node.op:
             case "open":
-                with self.elected():
+                with b.elected(pipeline.consumers.first):
                     for number, which in every:
-                        arrivals = ir.Const(1 if which == _FULL else pipeline.consumers.warps, Scalar.U32)
+                        arrivals = ir.Const(1 if which == FULL else pipeline.consumers.warps, Scalar.U32)
                         b.call(barriers.MBARRIER_INIT, arrivals, places=[self.barrier(number, which)])
                 # For the new barriers, and for the memory, which any thread may have loaded from in its last use.
                 b.proxy_fence()
                 b.sync("block")
             case "fill":
-                with self.elected(), b.when((iteration < count).value):
+                with b.elected(pipeline.consumers.first), b.when((iteration < count).value):
                     with b.when((iteration.like(stages) <= iteration).value):
-                        self.wait(iteration, _EMPTY)
-                    full, nbytes = self.barrier(stage, _FULL), stage.like(sum(slot.nbytes for slot in pipeline.slots))
+                        self.wait(iteration, EMPTY)
+                    full, nbytes = self.barrier(stage, FULL), stage.like(sum(slot.nbytes for slot in pipeline.slots))
                     b.call(barriers.mbarrier_arrive("bytes"), nbytes.value, places=[full])
                     for copy in _copies(b, node, stage):
                         copy.by_tma(full)
                 b.sync("warp")
             case "wait":
-                self.wait(iteration, _FULL)
+                self.wait(iteration, FULL)
                 b.sync("warp")
                 b.held[pipeline] = stage
             case "release":
@@ -125,13 +130,13 @@ class Mbarriers:
                 b.sync("warp")
                 has_stage = b.test("ne", iteration.value, iteration.like(-1).value)
                 with b.when(has_stage, (b.thread % ir.WARP).equals(0).value):
-                    b.call(barriers.mbarrier_arrive(), places=[self.barrier(stage, _EMPTY)])
+                    b.call(barriers.mbarrier_arrive(), places=[self.barrier(stage, EMPTY)])
             case "close":
                 b.sync("block")
-                with self.elected():
+                with b.elected(pipeline.consumers.first):
                     unfilled = (count - iteration < stages).select(count, iteration + (stages - 1))
                     with b.counting(iteration.value, unfilled.value, count.like(1).value, unroll=1) as filled:
-                        self.wait(Integer(b, filled), _FULL)
+                        self.wait(Integer(b, filled), FULL)
                     for number, which in every:
                         b.call(barriers.MBARRIER_INVALIDATE, places=[self.barrier(number, which)])
                 # After a `break`, the next user of this memory must not write it before the last copies have.

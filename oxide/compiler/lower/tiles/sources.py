@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.layouts import CHUNK
-from oxide.compiler.ir.tiles import PipelineStep
+from oxide.compiler.ir.tiles import PipelineStep, TileSlot
 from oxide.compiler.launch import LaunchFacts, Layout
 from oxide.compiler.operations.tiles import MIN_ARCH
 from oxide.tuples import NamedTuple
@@ -29,11 +29,37 @@ class ArrayOrder(NamedTuple):
     """The leading axes along which all the planes are the same memory, which a tensor map cannot say."""
 
 
+class ArrayPlanes(NamedTuple):
+    """An array as a stack of matrices. The fields are those of a `TileSlot`."""
+
+    array: ir.Array
+    axes: tuple[int, ...]
+    steps: tuple[int, int]
+
+    @staticmethod
+    def of(slot: TileSlot) -> ArrayPlanes:
+        assert slot.array is not None
+        return ArrayPlanes(slot.array, slot.axes, slot.steps)
+
+    def order(self, layout: Layout) -> ArrayOrder:
+        shape, strides = ([sizes[axis] for axis in self.axes] for sizes in (layout.shape, layout.strides))
+        order = _order(Layout(tuple(shape), tuple(strides), layout.alignment), self.array.element.size)
+        return self.allowing(order)
+
+    def allowing(self, order: ArrayOrder) -> ArrayOrder:
+        """What is left of an order, given the steps."""
+        chunked = order.chunked and self.steps[not order.by_columns] == 1
+        dimensions = len(self.axes) - len(order.repeating)
+        return order._replace(
+            chunked=chunked, mappable=order.mappable and self.steps == (1, 1) and dimensions <= _MOST_DIMENSIONS
+        )
+
+
 class TileTarget(NamedTuple):
     """All that the lowering of a kernel's tiles depends on."""
 
     arch: int
-    orders: tuple[tuple[ir.Array, ArrayOrder], ...]
+    orders: tuple[tuple[ArrayPlanes, ArrayOrder], ...]
 
 
 class WindowSources:
@@ -42,24 +68,28 @@ class WindowSources:
     def __init__(self, kernel: ir.Function) -> None:
         statements = list(ir.walk(kernel.body))
         steps = [node for node in statements if isinstance(node, PipelineStep)]
-        arrays = (slot.array for step in steps for slot in step.pipeline.slots if slot.array)
-        self._arrays = {array.parameter: array for array in arrays if array.parameter is not None}
+        slots = (slot for step in steps for slot in step.pipeline.slots if slot.array)
+        self._planes = {planes: planes.array.parameter or 0 for planes in map(ArrayPlanes.of, slots)}
         indexed = {place.array for node in statements for place in ir.places(node)}
-        self._only_windows = [parameter for parameter, array in self._arrays.items() if array not in indexed]
+        self._only_windows = [parameter for planes, parameter in self._planes.items() if planes.array not in indexed]
 
     def typical(self, arch: int) -> TileTarget:
-        arrays = self._arrays.values()
-        return TileTarget(arch, tuple((a, ArrayOrder(mappable=len(a.shape) <= _MOST_DIMENSIONS)) for a in arrays))
+        def dense(planes: ArrayPlanes) -> ArrayOrder:
+            last = len(planes.axes) - 1
+            return planes.allowing(
+                ArrayOrder(planes.axes[-2] == last, last in planes.axes[-2:], last in planes.axes[-2:])
+            )
+
+        return TileTarget(arch, tuple((planes, dense(planes)) for planes in self._planes))
 
     def cautious(self) -> TileTarget:
         """For any launch, on any GPU that has tiles."""
         return TileTarget(
-            MIN_ARCH, tuple((array, ArrayOrder(chunked=False, mappable=False)) for array in self._arrays.values())
+            MIN_ARCH, tuple((planes, ArrayOrder(chunked=False, mappable=False)) for planes in self._planes)
         )
 
     def target(self, launch: LaunchFacts) -> TileTarget:
-        orders = ((array, _order(launch.layouts[at], array.element.size)) for at, array in self._arrays.items())
-        return TileTarget(launch.arch, tuple(orders))
+        return TileTarget(launch.arch, tuple((one, one.order(launch.layouts[at])) for one, at in self._planes.items()))
 
     def hidden(self, launch: LaunchFacts) -> LaunchFacts:
         """The launch for the planner, which would let one transposed window slow the accesses to every other array."""
@@ -81,7 +111,6 @@ def _order(layout: Layout, size: int) -> ArrayOrder:
     mappable = (
         chunked
         and all(0 < extent <= FARTHEST_BOX for extent in layout.shape)
-        and len(layout.shape) - len(repeating) <= _MOST_DIMENSIONS
         and line_stride >= length
         and all(0 <= stride * size < _LONGEST_STRIDE and stride * size % CHUNK == 0 for stride in (*outer, line_stride))
     )

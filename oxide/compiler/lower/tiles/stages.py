@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Emitter
 from oxide.compiler.ir.integers import Integer
+from oxide.compiler.ir.layouts import SWIZZLE_PERIOD
 from oxide.compiler.ir.scratch import is_scratch
 from oxide.compiler.ir.swizzles import SharedLayout
 from oxide.compiler.ir.tiles import Pipeline, StagedTile, TileSlot, stage_memory
 from oxide.compiler.launch import BoxPlan
-from oxide.compiler.lower.tiles.sources import ArrayOrder, TileTarget
-from oxide.compiler.operations.barriers import fence_proxy_async
+from oxide.compiler.lower.tiles.sources import ArrayOrder, ArrayPlanes, TileTarget
+from oxide.compiler.operations.barriers import ELECT, fence_proxy_async
 from oxide.compiler.types import Scalar
-from oxide.target import register_budget
+from oxide.target import ARCHITECTURES, register_budget, round_up
 from oxide.tuples import NamedTuple
 
 HOPPER = 90
@@ -24,11 +27,16 @@ class TileEmitter(Emitter):
     """It collects what the kernel gains, too."""
 
     def __init__(self, kernel: ir.Function, target: TileTarget) -> None:
-        super().__init__(kernel.span, kernel.block)
+        super().__init__(kernel.span, kernel.block, kernel.cluster)
         self.arch, self.orders = target.arch, dict(target.orders)
         self.registers = register_budget(kernel.block[0] if kernel.block else ir.WARP, kernel.min_blocks or 1)
         """How many each of the kernel's own threads may use."""
         self.start, self.stage_bytes = stage_memory(kernel)
+        self.starts: Mapping[Pipeline, int] = {}
+        """Of the pipelines that have been moved."""
+        self.room = _room(kernel) - self.start
+        """The most bytes that may follow the start of the stages."""
+        self._reserved = 0
         self.arrays: dict[object, ir.Array] = {}
         self.scratch = next(filter(is_scratch, kernel.arrays), None)
         self.inputs: dict[ir.Source, ir.Var] = {}
@@ -48,11 +56,22 @@ class TileEmitter(Emitter):
         plain = self.dense("stages", "shared", element, (length,))
         return self.arrays.setdefault((element, length, start), replace(plain, trusted=True, start=self.start + start))
 
+    def reserve(self, element: Scalar, length: int) -> ir.Array:
+        """After the stages, for the whole of the kernel's run."""
+        self._reserved += length * element.size
+        return self.shared(element, length, self.stage_bytes + self._reserved - length * element.size)
+
+    @contextlib.contextmanager
+    def elected(self, warp: int) -> Iterator[None]:
+        """For one lane of a warp. Unlike a test of the lane's number, `elect` tells the assembler that it is one."""
+        with self.when(self.warp.equals(warp).value), self.when(self.cast(self.apply(ELECT), Scalar.BOOL)):
+            yield
+
     def place(self, array: ir.Array, index: Integer | int, offset: int = 0) -> ir.Place:
         return ir.Place(array, (self.thread.like(index).value,), offset, ir.TRUE)
 
     def order(self, slot: TileSlot) -> ArrayOrder:
-        return self.orders[slot.array] if slot.array else ArrayOrder()
+        return self.orders[ArrayPlanes.of(slot)] if slot.array else ArrayOrder()
 
     def view(self, tile: StagedTile, stage: Integer | None = None) -> StageView:
         """In the stage that is held, unless another is given."""
@@ -80,6 +99,16 @@ class TileEmitter(Emitter):
         return result
 
 
+def _room(kernel: ir.Function) -> int:
+    """The shared memory that a Hopper has left. If the launch may ask for any amount, nothing more is taken."""
+    own = [array for array in kernel.arrays if array.space == "shared" and array.start is None]
+    if any(array.dynamic for array in own):
+        return sum(stage_memory(kernel))
+    return ARCHITECTURES[HOPPER].shared_bytes - round_up(
+        sum(round_up(array.nbytes, 16) for array in own), SWIZZLE_PERIOD
+    )
+
+
 class StageView(NamedTuple):
     """A shared tile in one stage. An element is at `row, column, fine_row, fine_column`, as `SharedLayout` explains."""
 
@@ -97,7 +126,8 @@ class StageView(NamedTuple):
     def place(self, *at: Integer | int, kind: Scalar = Scalar.U8) -> ir.Place:
         """In all the stages, taken as one array of bytes or of the tile's elements."""
         b, pipeline, size = self.b, self.tile.pipeline, kind.size
-        first = self.stage * (pipeline.offset() // size) + (pipeline.start + pipeline.offset(self.tile.slot)) // size
+        start = b.starts.get(pipeline, pipeline.start)
+        first = self.stage * (pipeline.offset() // size) + (start + pipeline.offset(self.tile.slot)) // size
         index = first + self.offset(*at, unit=self.layout.element_size // size)
         return b.place(b.shared(kind, b.stage_bytes // size), index)
 

@@ -1,4 +1,4 @@
-"""Windows, and the pipelines that copy them to shared memory ahead of the loop that uses them.
+"""Pipelines, which copy windows to shared memory ahead of the loop that uses them.
 
 **Why a tile is never read early or refilled too soon.** The only way to get a `SharedTile` is as a pipeline's item,
 after the wait for its copy, and its stage is released only when the loop goes on to the next iteration or ends. It
@@ -12,33 +12,24 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from oxide.compiler.frontend import sequences, views
+from oxide.compiler.frontend import sequences
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.loops import Fleeting
-from oxide.compiler.frontend.primitives.tiles import kinds, transfers
+from oxide.compiler.frontend.primitives.tiles import kinds
 from oxide.compiler.frontend.primitives.tiles.kinds import TileKind, TileShape, known
-from oxide.compiler.frontend.primitives.tiles.slots import slot_for
+from oxide.compiler.frontend.primitives.tiles.windows import Sliding, WindowPath
 from oxide.compiler.frontend.promotion import as_index, present
 from oxide.compiler.frontend.registry import method, primitive
-from oxide.compiler.frontend.values import Handle, Scope, Static, Tuple, Value, describe, integer
+from oxide.compiler.frontend.values import NONE, Handle, Scope, Static, Tuple, Value, describe, integer, is_none
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.layouts import Role
-from oxide.compiler.ir.tiles import LoadTile, Pipeline, PipelineStep, StagedTile, StepOp, TileSlot
+from oxide.compiler.ir.tiles import ClipTile, LoadTile, Pipeline, PipelineStep, StagedTile, StepOp, TileSlot
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
 
 _MOST_STAGES, _MOST_WINDOWS = 16, 4
 _OPEN = "the innermost open pipeline"
-_STILL = Tuple((integer(0), integer(0)))
-
-
-@dataclass(frozen=True)
-class Sliding(TileKind):
-    """A window. Its own leaves are its first `Origin`, and then its step."""
-
-    annotation = tiles.Window
-    array: ir.Array
 
 
 @dataclass(frozen=True)
@@ -59,8 +50,8 @@ def _innermost(b: Builder) -> Pipeline | None:
     return entry.object if isinstance(entry, Static) and isinstance(entry.object, Pipeline) else None
 
 
-def declare(b: Builder, slots: Iterable[TileSlot], stages: int) -> Pipeline:
-    return Pipeline(tuple(slots), stages, Role(0, kinds.warps(b) or 1), _innermost(b))
+def declare(b: Builder, slots: Iterable[TileSlot], stages: int, producer: bool | None = None) -> Pipeline:
+    return Pipeline(tuple(slots), stages, Role(0, kinds.warps(b) or 1), _innermost(b), producer)
 
 
 def require_live(b: Builder, kind: Staged) -> None:
@@ -72,51 +63,27 @@ def require_live(b: Builder, kind: Staged) -> None:
         raise b.error("oxide-unsupported", message, "keep a copy in registers, from .load()")
 
 
-@primitive(tiles.window)
-def _window(frame: Frame, array: Value, origin: Value, shape: Value, step: Value = _STILL) -> Value:
-    b = frame.builder
-    where = transfers.area(b, array, origin, "tiles.window")
-    source = where.array
-    if len(where.origin) != 2:
-        raise b.error("oxide-type", f"a window needs a 2-D array, not {describe(array)}", "give the array two axes")
-    if source.parameter is None or source.access != "read":
-        message = (
-            f"a pipeline reads ahead, so its windows need arrays that nothing writes, and `{source.name}` is not one"
-        )
-        raise b.error("oxide-type", message, "make it a parameter annotated as a Slice, or use tiles.load")
-    if len(where.view.arrays) > 1:
-        message = "a window slides over one array, and this is one of several, chosen at run time"
-        raise b.error("oxide-unsupported", message, "use tiles.load in its place")
-    views.require_plain(b, where.view, "a window", "give it the array and an origin, or use tiles.load in its place")
-    sides = TileShape(*(kinds.side(b, item, "a window's shape") for item in kinds.pair(b, shape, "a window's shape")))
-    slot_for(b, where.element, sides, "a window")
-    down, across = (as_index(b, item, "a window's step") for item in kinds.pair(b, step, "a window's step"))
-    leaves = (where.exists, *where.view.prefix, *where.origin, down, across)
-    return kinds.handle(b, Sliding(where.element, known(sides.rows), known(sides.columns), source), sides, leaves)
-
-
 class _PipelineLoop:
     """What a `for` loop calls. The loop's body may be translated several times between `enter` and `leave`."""
 
-    def __init__(self, b: Builder, windows: list[tuple[Sliding, Handle]], iterations: ir.Value, stages: int) -> None:
-        self.b, self.windows, self.iterations, self.stages = b, windows, iterations, stages
+    def __init__(
+        self, frame: Frame, windows: list[Handle], iterations: ir.Value, stages: int, producer: bool | None
+    ) -> None:
+        self.b, self.iterations, self.stages, self.producer = frame.builder, iterations, stages, producer
+        self.windows = [WindowPath(frame, window) for window in windows]
 
     def step(self, op: StepOp, iteration: ir.Value, *origins: ir.Value) -> None:
         self.b.emit(PipelineStep((), (iteration, self.iterations, *origins), self.b.span, op, self.pipeline))
 
     def fill(self, iteration: ir.Value) -> None:
-        b, origins = self.b, list[ir.Value]()
-        for _, window in self.windows:
-            *plane, top, left, down, across = window.leaves[3:]
-            down, across = (b.index_op("mul", iteration, distance) for distance in (down, across))
-            origins += *plane, b.index_op("add", top, down), b.index_op("add", left, across)
+        exists = self.b.test("lt", iteration, self.iterations)
+        origins = [value for window in self.windows for value in window.origin(iteration, exists)]
         self.step("fill", iteration, *origins)
 
     def enter(self) -> None:
         b = self.b
-        slots = (slot_for(b, k.element, TileShape(*k.sides(window)), "a window", k.array) for k, window in self.windows)
-        self.pipeline = declare(b, slots, self.stages)
-        kinds.together(b, [self.iterations, *(leaf for _, window in self.windows for leaf in window.leaves[3:])])
+        self.pipeline = declare(b, (window.kind.slot for window in self.windows), self.stages, self.producer)
+        kinds.together(b, [self.iterations, *(leaf for window in self.windows for leaf in window.leaves)])
         b.arrays.append(b.dense("iterations", "local", Scalar.I64, (1,)))
         b.emit(ir.Clear(b.arrays[-1], b.span))
         self.begun = ir.Place(b.arrays[-1], (ir.ZERO,), 0, ir.TRUE)
@@ -137,9 +104,13 @@ class _PipelineLoop:
         if self.stages > 1:
             self.fill(b.index_op("add", iteration, self.stages - 1))
         items = []
-        for number, (kind, window) in enumerate(self.windows):
-            staged = Staged(kind.element, kind.rows, kind.columns, b.loop_depth, StagedTile(self.pipeline, number))
-            items.append(kinds.handle(b, staged, kind.sides(window), ()))
+        for number, window in enumerate(self.windows):
+            kind, tile = window.kind, StagedTile(self.pipeline, number)
+            if edges := window.edges(iteration):
+                b.emit(ClipTile((), edges, b.span, tile))
+            items.append(
+                kinds.handle(b, Staged(kind.element, kind.rows, kind.columns, b.loop_depth, tile), window.sides, ())
+            )
         return items[0] if len(items) == 1 else Tuple(tuple(items))
 
     def leave(self) -> None:
@@ -151,17 +122,19 @@ class _PipelineLoop:
 
 
 @primitive(tiles.pipeline)
-def _pipeline(frame: Frame, *windows: Value, turns: Value, stages: Value = integer(3)) -> Value:  # noqa: B008
+def _pipeline(frame: Frame, *windows: Value, turns: Value, stages: Value = integer(3), producer: Value = NONE) -> Value:  # noqa: B008
     b = frame.builder
     given = [present(b, window) for window in windows]
-    found = [(item.kind, item) for item in given if isinstance(item, Handle) and isinstance(item.kind, Sliding)]
+    found = [item for item in given if isinstance(item, Handle) and isinstance(item.kind, Sliding)]
     if len(found) < len(given) or not 1 <= len(found) <= _MOST_WINDOWS:
         message = f"a pipeline takes 1 to {_MOST_WINDOWS} windows, not ({', '.join(map(describe, given))})"
         raise b.error("oxide-type", message, "make each with tiles.window(array, origin, shape, step)")
     count = known(kinds.side(b, stages, "a pipeline's stages"))
     if count is not None and not 1 <= count <= _MOST_STAGES:
         raise b.error("oxide-type", f"a pipeline has 1 to {_MOST_STAGES} stages, not {count}", "3 or 4 suit most")
-    loop = _PipelineLoop(b, found, b.index_op("max", as_index(b, turns, "a pipeline's turns"), 0), count or 1)
+    wanted = None if is_none(producer) else known(kinds.side(b, producer, "a pipeline's `producer`"))
+    iterations = b.index_op("max", as_index(b, turns, "a pipeline's turns"), 0)
+    loop = _PipelineLoop(frame, found, iterations, count or 1, None if wanted is None else bool(wanted))
     return sequences.counted(loop.iterations, loop.item, unroll=1)._replace(scope=Scope(loop.enter, loop.leave))
 
 
