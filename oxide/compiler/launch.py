@@ -194,6 +194,16 @@ class NarrowAccess(NamedTuple):
     """For an `argument`, its name."""
 
 
+class LargestTile(NamedTuple):
+    """The tile that takes the most registers, which is to blame if they spill."""
+
+    span: Span
+    shape: tuple[int, int]
+    warps: int
+    words: int
+    """For each thread."""
+
+
 class Variant(NamedTuple):
     """CUDA C++ for the launches that meet some conditions."""
 
@@ -218,3 +228,4 @@ class Variant(NamedTuple):
     """For the profiler."""
     block: Dim3 | None = None
     """What to launch in place of the declared block, which a producer warp makes larger."""
+    largest_tile: LargestTile | None = None

@@ -120,6 +120,13 @@ def _has(kernel: ir.Function, *kinds: type) -> bool:
     return any(isinstance(node, kinds) for node in ir.walk(kernel.body))
 
 
+def _is_of_tiles(node: ir.Statement) -> bool:
+    """Work on each element leaves only its `converge`."""
+    if isinstance(node, ir.Collective):
+        return (node.op, node.group) == ("converge", "block")
+    return isinstance(node, ir.TileStatement)
+
+
 def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepted | None, Sequence[Diagnostic]]:
     """Every pass after the front end, in order."""
     entry, (kernel, refusals, guards, _) = declaration.entry, translation
@@ -222,17 +229,25 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
                 from oxide.compiler.optimize.pairs import pair_conversions
 
                 kernel = pair_conversions(audit(kernel))
+            if target and _has(kernel, ir.Atomic):
+                from oxide.compiler.optimize.atomic_pairs import pair_atomics
+
+                kernel = pair_atomics(audit(kernel), target.arch)
         maps: tuple[BoxPlan, ...] = ()
         if target:
+            from oxide.compiler.lower.tiles.registers import largest_tile
             from oxide.compiler.lower.tiles.statements import lower_tiles
 
+            largest = largest_tile(kernel)
             # Last, so that the passes above neither see each register nor silence a step of a pipeline.
             kernel, plan, maps = lower_tiles(audit(kernel), plan, target)
         # What the entry puts round the kernel is no part of what was proved or planned.
         kernel, sites = entry.enclose(audit(kernel))
         variant = generate(audit(kernel), plan, fast_math=declaration.options.fast_math, sanitize=sanitize)
         variant = variant._replace(tensor_maps=maps, sites=variant.sites + sites, narrow=narrow)
-        return variants.setdefault(key, variant._replace(block=kernel.block) if target else variant)
+        if target:
+            variant = variant._replace(block=kernel.block, largest_tile=largest)
+        return variants.setdefault(key, variant)
 
     return Accepted(running, audit(subject), entry, guards, planners_for, for_launch, declaration.unevaluated), ()
 
@@ -343,7 +358,8 @@ class Program:
         self._divergences: dict[Dim3 | None, Diagnostic | None] = {}
         self._variants: dict[tuple[Planner, bool, TileTarget | None], dict[Plan, Variant]] = {}
         self._tiles: WindowSources | None = None
-        if any(isinstance(node, ir.TileStatement) for node in statements):
+        self.has_tiles = any(map(_is_of_tiles, statements))
+        if self.has_tiles:
             # Few kernels have tiles, so the others do not load their half of the compiler.
             from oxide.compiler.lower.tiles import sources
 

@@ -11,7 +11,8 @@ from urllib.parse import unquote
 from oxide.compiler import nvrtc, ptxas
 from oxide.compiler.codegen.calls import probe
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.launch import Variant
+from oxide.compiler.ir.layouts import fragments, shrunk
+from oxide.compiler.launch import LargestTile, Variant
 from oxide.errors import CompileError, Diagnostic, Note, Span
 
 _MAX_LOG_LINES = 24
@@ -35,7 +36,21 @@ def remarks(variant: Variant, image: nvrtc.Image) -> tuple[str, ...]:
         span = _span(variant, ptxas.origin(image.ptx, line)) if line else None
         where = f"{os.path.basename(span.filename)}:{span.line}: " if span and span.filename else ""
         sentences.append(f"{where}{text}{f'; {fix}' if fix else ''}")
+    used, tile = ptxas.resources(image.log), variant.largest_tile
+    if used.spill_stores and tile and tile.words >= used.registers // 8:
+        sentences.append(_smaller_tile(tile, used))
     return tuple(dict.fromkeys(sentences))
+
+
+def _smaller_tile(tile: LargestTile, used: ptxas.Resources) -> str:
+    """Every tile is taken to shrink with the largest, and each word that is spilled to be live at once."""
+    excess = 1 + used.spill_stores / 4 / used.registers
+    most = fragments(*tile.shape, tile.warps).size // (2 if excess < 1.75 else 4)
+    rows, columns = shrunk(*tile.shape, tile.warps, most)
+    return (
+        f"{os.path.basename(tile.span.filename)}:{tile.span.line}: this tile of {tile.shape[0]} by {tile.shape[1]} "
+        f"takes {tile.words} registers of each thread, and the kernel spills; try {rows} by {columns}"
+    )
 
 
 def too_much_memory(variant: Variant, space: str, size: int, limit: int) -> CompileError:

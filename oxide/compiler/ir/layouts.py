@@ -201,3 +201,10 @@ def spread(columns: int, warps: int) -> RegisterLayout:
     run = min(1 << (-(-columns // threads) - 1).bit_length(), _LONG_RUN)
     registers = Digit(run, 0, 1), Digit(-(-columns // (run * threads)), 0, run * threads)
     return RegisterLayout(registers, (Digit(WARP, 0, run),), (Digit(warps, 0, run * WARP),))
+
+
+def shrunk(rows: int, columns: int, warps: int, most: int) -> tuple[int, int]:
+    """A shape that gives each thread at most so many elements, by halving the longer side."""
+    while fragments(rows, columns, warps).size > max(most, 1):
+        rows, columns = (-(-rows // 2), columns) if rows > columns else (rows, -(-columns // 2))
+    return rows, columns

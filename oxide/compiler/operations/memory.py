@@ -6,6 +6,8 @@ from oxide.compiler.ir.schema import Intrinsic, Use, family, signature
 from oxide.compiler.types import Scalar
 
 _RUN = ("template <class T, int N> struct __align__(sizeof(T) * N) oxide_run { T at[N]; };",)
+PAIR_ARCH = {Scalar.F16: 70, Scalar.BF16: 90, Scalar.F32: 90}
+"""From which architecture one instruction can add to two neighbours atomically."""
 
 
 def is_wide(row: Intrinsic) -> bool:
@@ -29,3 +31,29 @@ def wide_store(kind: Scalar, length: int, shared_row: bool = False) -> Intrinsic
     target = f"(({run}*){{array0}})[{position}]" if shared_row else f"*({run}*){{p0}}"
     code = f"{target} = {run}{{{{{pack}}}}}"
     return Intrinsic("wide_store", signature([kind] * length), code, places=(Use("writes"),), support=_RUN)
+
+
+@family
+def add_pair(kind: Scalar) -> Intrinsic:
+    """Two relaxed atomic adds to global memory, which are one instruction if they make an aligned run."""
+
+    def red(form: str, address: str, operand: str, inputs: str) -> str:
+        instruction = f"red.relaxed.gpu.global.add.{form} [%0], {operand};"
+        return f'asm volatile("{instruction}" :: "l"(__cvta_generic_to_global({address})), {inputs} : "memory");'
+
+    if kind is Scalar.F32:
+        both = red("v2.f32", "p", "{%1, %2}", '"f"(x), "f"(y)')
+        singly = [red("f32", at, "%1", f'"f"({value})') for at, value in ("px", "qy")]
+    else:
+        both = red(f"noftz.{kind}x2", "p", "%1", '"r"(x | (u32)y << 16)')
+        singly = [red(f"noftz.{kind}", at, "%1", f'"h"({value})') for at, value in ("px", "qy")]
+    name, held = f"oxide_add_pair_{kind}", kind.stored
+    source = (
+        f"__device__ __forceinline__ void {name}({held}* p, {held}* q, {held} x, {held} y) {{\n"
+        f"  if (q == p + 1 && (u64)p % {2 * kind.size} == 0) {{ {both} }}\n"
+        f"  else {{ {' '.join(singly)} }}\n}}"
+    )
+    code, places = f"{name}(({held}*){{p0}}, ({held}*){{p1}}, {{0}}, {{1}})", (Use("writes"),) * 2
+    return Intrinsic(
+        "add_pair", signature([kind] * 2), code, places=places, min_arch=PAIR_ARCH[kind], support=(source,)
+    )

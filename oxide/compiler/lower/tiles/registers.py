@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir import tiles
 from oxide.compiler.ir.integers import Integer
 from oxide.compiler.ir.layouts import RegisterLayout, fragments
+from oxide.compiler.launch import LargestTile
 from oxide.compiler.lower.tiles.exchanges import exchange
 from oxide.compiler.lower.tiles.stages import TileEmitter
 from oxide.compiler.operations.memory import wide_store
 from oxide.compiler.operations.tiles import JOIN_HALVES, SPLIT_WORD
 from oxide.compiler.types import Scalar
+
+
+def largest_tile(kernel: ir.Function) -> LargestTile | None:
+    """The first of them, where it is made."""
+    found = []
+    for node in ir.walk(kernel.body):
+        for tile in ir.results(node):
+            if layout := tile.layout:
+                warps, words = math.prod(digit.base for digit in layout.warps), layout.size * tile.type.size // 4
+                found.append(LargestTile(node.span, layout.shape, warps, words))
+    return max(found, key=lambda tile: tile.words, default=None)
 
 
 class TileRegisters:

@@ -22,7 +22,7 @@ from oxide.compiler.frontend.promotion import as_index, known_integer, present
 from oxide.compiler.frontend.registry import find_method
 from oxide.compiler.frontend.values import Handle, Kind, Number, Static, Tuple, Value, View, describe, integer
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.ir.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, WIDEST_PRODUCT, RegisterLayout, fragments
+from oxide.compiler.ir.layouts import FRAGMENT_COLUMNS, FRAGMENT_ROWS, WIDEST_PRODUCT, RegisterLayout, fragments, shrunk
 from oxide.compiler.ir.tiles import Pack, Unpack
 from oxide.compiler.types import Scalar
 from oxide.lang import tiles
@@ -239,15 +239,13 @@ def checked(b: Builder, shape: TileShape) -> TileShape:
             raise b.error("oxide-type", f"each side of a tile is at least 1, not {length}", "give it a positive length")
     if (sides := shape.exact(b)) and count and (size := shape.layout(b).size) > MOST_REGISTERS:
         message = f"this tile gives each thread {size} elements, past the limit of {MOST_REGISTERS}"
-        raise b.error("oxide-type", message, smaller(sides, count, MOST_REGISTERS // 2))
+        raise b.error("oxide-type", message, _smaller(sides, count, MOST_REGISTERS // 2))
     return shape
 
 
-def smaller(sides: tuple[int, int], count: int, most: int) -> str:
+def _smaller(sides: tuple[int, int], count: int, most: int) -> str:
     """The fix for a tile that must give each thread at most so many elements."""
-    rows, columns = sides
-    while fragments(rows, columns, count).size > most:
-        rows, columns = (-(-rows // 2), columns) if rows > columns else (rows, -(-columns // 2))
+    rows, columns = shrunk(*sides, count, most)
     # A block of 512 threads leaves each only 128 registers.
     blocks = (n for n in (2, 4, 8, 16, 32) if n > count and fragments(*sides, n).size <= min(most, 1024 // n))
     larger = f", or declare block={ir.WARP * more}" if (more := next(blocks, 0)) else ""

@@ -89,16 +89,15 @@ def _converted(b: Builder, values: Sequence[ir.Value], old: RegisterLayout, new:
 class _Transfer:
     """A thread's share of a tile, as runs of neighbouring elements in a local array."""
 
-    def __init__(
-        self, b: Builder, where: Area, shape: TileShape, what: str, mask: Value, may_trade: bool = True
-    ) -> None:
-        self.b, self.where, self.shape = b, where, shape
+    def __init__(self, b: Builder, where: Area, shape: TileShape, what: str, mask: Value, adds: bool = False) -> None:
+        self.b, self.where, self.shape, self.adds = b, where, shape, adds
+        """Atomics are written out one by one, for `optimize/atomic_pairs.py` to find."""
         if len(where.origin) == 1 and not (shape.is_row or shape.is_column):
             message = f"{what} on a 1-D array needs a tile of one row or one column"
             raise b.error("oxide-type", message, "give the array two axes")
         own = shape.layout(b)
         # Two halves are a quarter of a sector, so four lanes trade them for runs that fill two.
-        trades = may_trade and where.element.size == 2 and is_none(mask) and not shape.is_row
+        trades = not adds and where.element.size == 2 and is_none(mask) and not shape.is_row
         trades = trades and (own.registers[0].base, own.lanes[0].base, own.registers[2].base % 4) == (2, 4, 0)
         self.layout = (shape.layout(b, CHUNK // 2) if trades else own).by_rows()
         self.registers = self.local(where.element)
@@ -181,8 +180,13 @@ class _Transfer:
             # A run that is known to be whole can become one wide access.
             wanted = [self.is_wanted(first + k) for k in range(run.base)] if self.mask else []
             whole = inside(1, start), inside(1, start + last), in_tile(1, last), *wanted
-            with b.when(*whole) as ragged, _below(b, run.base) as k:
-                reach(row, start + Integer(b, k), first + Integer(b, k))
+            with b.when(*whole) as ragged:
+                if self.adds:
+                    for step in range(run.base):
+                        reach(row, start + step, first + step)
+                else:
+                    with _below(b, run.base) as k:
+                        reach(row, start + Integer(b, k), first + Integer(b, k))
             if last:
                 with b.into(ragged), _below(b, run.base) as k:
                     column, number = start + Integer(b, k), first + Integer(b, k)
@@ -257,7 +261,7 @@ def _atomic_add(frame: Frame, array: Value, origin: Value, tile: Value, *, mask:
         message = f"{what} cannot work on `{where.array.name}`, which holds {where.element}"
         raise b.error("oxide-type", message, f"use an array of one of {', '.join(map(str, _ADDABLE))}")
     kinds.together(b, [*where.leaves, source.mark])
-    transfer = _Transfer(b, where, source.shape, what, mask, may_trade=False)
+    transfer = _Transfer(b, where, source.shape, what, mask, adds=True)
     transfer.hold(source)
 
     def add(memory: ir.Place, register: ir.Place) -> None:
