@@ -62,6 +62,25 @@ class TunedKernel:
         self._names = tuple(space)
         self._candidates = [dict(zip(space, values, strict=True)) for values in itertools.product(*space.values())]
         self._rankings: dict[object, list[int]] = {}
+        self._by_block: dict[object, Kernel[...]] = {kernel._options.block: kernel}
+
+    def _declaring(self, block: Dims) -> Kernel[...]:
+        """The kernel, with a tuned block declared, since tiles are laid out for one."""
+        kernel, shape = self.kernel, LaunchConfig(1, block).block
+        if shape not in self._by_block and type(kernel) in (Kernel, DeclaredKernel):
+            self._by_block[shape] = type(kernel)(kernel._function, kernel._options._replace(block=shape), kernel._entry)
+        return self._by_block.get(shape, kernel)
+
+    def _launch(self, config: Any) -> Launch[...]:
+        launch = self.kernel[config]
+        return self._declaring(launch.config.block)[launch.config] if "block" in self._names else launch
+
+    def _may_run(self, launch: Launch[...], arguments: Sequence[Any]) -> bool:
+        """A kernel that declares a block may count on it, unless it leaves the layout of its work to tiles."""
+        if self.kernel._options.block in (None, launch._kernel._options.block):
+            return True
+        with refusals_as(LaunchError, self.kernel.__name__):
+            return launch._check(arguments).specialization.program.has_tiles
 
     def __getitem__(self, config: Any) -> TunedLaunch:
         """As `kernel[config]`. The whole of it, or any item, may be a function of the tuned values that it names."""
@@ -74,7 +93,7 @@ class TunedKernel:
 
         def geometry(choice: Choice) -> Launch[...]:
             parts = _resolved(config, choice)
-            return self.kernel[tuple(_resolved(part, choice) for part in parts) if type(parts) is tuple else parts]
+            return self._launch(tuple(_resolved(part, choice) for part in parts) if type(parts) is tuple else parts)
 
         return TunedLaunch(self, geometry)
 
@@ -92,7 +111,7 @@ class TunedKernel:
             if "block" not in choice:
                 return self.kernel.forall(threads, stream=stream, shared_bytes=shared)
             config = LaunchConfig.for_shape(threads, choice["block"], stream=stream, shared_bytes=shared)
-            return self.kernel[config._replace(grid=whole_clusters(config.grid, self.kernel._options.cluster))]
+            return self._launch(config._replace(grid=whole_clusters(config.grid, self.kernel._options.cluster)))
 
         return TunedLaunch(self, geometry)
 
@@ -100,7 +119,13 @@ class TunedKernel:
         """As `kernel.using`, for a kernel that declares its block and its grid. The grid may name tuned values."""
         if not isinstance(kernel := self.kernel, DeclaredKernel):
             raise LaunchError(needs_brackets(kernel.__name__, kernel._options).explain(kernel.__name__))
-        return TunedLaunch(self, lambda choice: kernel.using(stream, shared_bytes=_resolved(shared_bytes, choice)))
+
+        def geometry(choice: Choice) -> Launch[...]:
+            sized = self._declaring(choice["block"]) if "block" in choice else kernel
+            assert isinstance(sized, DeclaredKernel)
+            return sized.using(stream, shared_bytes=_resolved(shared_bytes, choice))
+
+        return TunedLaunch(self, geometry)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> None:
         """As `using()(...)`."""
@@ -200,12 +225,18 @@ class TunedLaunch:
         times: dict[int, float] = {}
         errors: list[OxideError] = []
         for number, choice in enumerate(tuned._candidates):
+            is_admitted = tuned.kernel._options.block is None or "block" not in choice
             try:
-                times[number] = trial.time(self._geometry(choice), tuned._with(trial.arguments, choice))
+                launch, arguments = self._geometry(choice), tuned._with(trial.arguments, choice)
+                if not tuned._may_run(launch, arguments):
+                    problem = f"it declares block={tuned.kernel._options.block}, and only tiles let another be tuned"
+                    raise LaunchError(Refusal(problem, "leave out its own `block=`").explain(tuned.kernel.__name__))
+                is_admitted = True
+                times[number] = trial.time(launch, arguments)
             except (CompileError, LaunchError, KernelFault) as error:
                 error.add_note(f"note: autotune could run no candidate, and this is the error for {choice}")
                 errors.append(error)
-                if not isinstance(error, KernelFault):
+                if is_admitted and not isinstance(error, KernelFault):
                     times[number] = math.inf
         if len(errors) == len(tuned._candidates):
             raise errors[0]
@@ -302,7 +333,8 @@ def autotune(
 
     Each keyword lists the values of a `Const` parameter, or `block` the block shapes. The first launch with new shapes
     times the candidates on scratch copies of its outputs, passing over those that are refused or that fault. The result
-    is remembered on disk for that model of GPU. All the candidates must compute the same thing.
+    is remembered on disk for that model of GPU. All the candidates must compute the same thing. A kernel that declares
+    a block keeps it, unless it works on tiles, which are then laid out for each block in turn.
     """
     lists = {name: _choices(values) for name, values in space.items()}
     for name, values in lists.items():
