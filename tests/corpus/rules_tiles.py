@@ -197,3 +197,61 @@ def annotated_element(a: Slice2D[f16]) -> None:
 def type_of_another_tile(a: Slice2D[f16]) -> None:
     t, total = tiles.load(a, (0, 0), (32, 32)), tiles.zeros((32, 32))
     tiles.mma(t, total.astype(t.dtype))  # oxide-type: tiles.mma(t, t.astype(t.dtype).row_max())
+
+
+@ox.kernel(block=64)
+def past_the_segment(starts: ox.Offsets[ox.i32], c: MutSlice2D[f32]) -> None:
+    first, last = starts[block.idx.x], starts[block.idx.x + 1]
+    t = tiles.zeros((5, 8))
+    tiles.store(c[first:last], (0, 0), t)  # oxide-race: tiles.store(c[first:], (0, 0), t)
+
+
+@ox.kernel(block=64)
+def overlapping_ragged_tiles(c: MutSlice2D[f32]) -> None:
+    t = tiles.zeros((5, 7))
+    tiles.store(c, (block.idx.x * 5, 0), t)  # oxide-race: tiles.store(c, (block.idx.x * 4, 0), t)
+
+
+@ox.kernel(block=64)
+def stored_where_others_add(c: MutSlice2D[f32], n: Const[int]) -> None:
+    t = tiles.zeros((16, 8 * n)).transpose().column_sum()
+    tiles.atomic_add(c, (0, 0), t)  # oxide-race: tiles.store(c, (block.idx.x // 2, 0), t)
+
+
+@ox.kernel(block=64)
+def added_to_a_slice(a: Slice2D[f32], c: MutSlice2D[f32]) -> None:
+    t = tiles.zeros((16, 8))
+    tiles.atomic_add(c, (0, 0), t)  # oxide-readonly: tiles.atomic_add(a, (0, 0), t)
+
+
+@ox.kernel(block=64)
+def an_exchange_is_no_barrier(out: MutSlice[f32]) -> None:
+    s = ox.SharedArray(f32, (1, 64))
+    tiles.store(s, (0, 0), tiles.full((32, 64), 1.0).column_sum())
+    block.sync()  # fault: tiles.zeros((32, 64)).transpose()
+    out[thread.index_1d()] = s[0, 7]  # then oxide-race
+
+
+@ox.kernel(block=64)
+def transposed_by_some(a: Slice2D[f32]) -> None:
+    t = tiles.zeros((16, 8))
+    if block.idx.x < 32:  # fault: if thread.idx.x < 32:
+        t.transpose()  # then oxide-barrier
+
+
+@ox.kernel(block=64)
+def own_column_function(a: Slice2D[f32]) -> None:
+    n = block.idx.x  # fault: n = thread.idx.x
+    tiles.zeros((32, 8)).column_reduce(lambda x, y: min(x + y, n))  # then oxide-barrier
+
+
+@ox.kernel(block=64)
+def own_mask(a: Slice2D[f32]) -> None:
+    n = block.idx.x  # fault: n = thread.idx.x
+    tiles.load(a, (0, 0), (16, 8), mask=n < 3)  # then oxide-barrier
+
+
+@ox.kernel(block=64)
+def mask_of_another_shape(a: Slice2D[f32]) -> None:
+    wanted = tiles.row_numbers(16) < 3
+    tiles.load(a, (0, 0), (16, 8), mask=wanted)  # oxide-type: tiles.load(a, (0, 0), (8, 16), mask=wanted)

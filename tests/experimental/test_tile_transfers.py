@@ -1,0 +1,121 @@
+"""Tiles to and from views, under masks and by atomics, against NumPy."""
+
+import re
+from typing import TypeVar
+
+import numpy as np
+import pytest
+
+import oxide as ox
+from oxide import Const, DeviceBuffer, MutSlice2D, Slice, Slice2D, bf16, block, f16, f32, i32, tiles
+from oxide.experimental import autotune
+
+T = TypeVar("T")
+rng = np.random.default_rng(0)
+
+
+@pytest.fixture(params=["sm_80", "sm_90"])
+def arch(request):
+    with ox.Device("cpu", arch=request.param, sanitize=True):
+        yield request.param
+
+
+@ox.kernel(block=64)
+def segments(starts: ox.Offsets[i32], q: ox.Slice3D[f16], keep: Slice[i32], out: MutSlice2D[f16]) -> None:
+    first, last = starts[block.idx.x], starts[block.idx.x + 1]
+    source, mine = q[first:last, 1, ::2], out[first:last, 1:].T
+    wanted = tiles.load(keep, 0, (1, 12)) != 0
+    for top in range(0, len(source), 16):
+        x = tiles.load(source, (top, 0), (16, 12), fill=9, mask=wanted)
+        tiles.store(mine, (0, top), x.transpose(), mask=tiles.row_numbers(12) != 3)
+
+
+def test_views_and_masks_limit_a_tile(arch):
+    starts, keep = np.array([2, 21, 21, 30], i32), np.arange(12, dtype=i32) % 5
+    q, out = rng.integers(1, 9, (33, 2, 19)).astype(f16), np.zeros((33, 15), f16)
+    segments[3, 64](starts, q, keep, out)
+    expected = np.zeros_like(out)
+    expected[2:30, 1:13] = np.where(keep, np.pad(q[2:30, 1, ::2], [(0, 0), (0, 2)], constant_values=9), 9)
+    expected[:, 4] = 0
+    np.testing.assert_array_equal(out, expected)
+
+
+@ox.kernel(block=128)
+def accumulate(a: ox.Slice3D[f32], total: MutSlice2D[T]) -> None:
+    x = tiles.load(a[block.idx.x], (0, 0), (9, 16))
+    tiles.atomic_add(total, (0, 0), x.astype(T), mask=x != 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "target", "sanitize", "wide"),
+    [
+        (f32, "sm_90", False, "add.v2.f32"),
+        (bf16, "sm_90", False, "add.noftz.bf16x2"),
+        (f16, "sm_80", False, "add.noftz.f16x2"),
+        (f32, "sm_80", True, None),
+        (i32, "sm_90", True, None),
+    ],
+)
+def test_blocks_add_overlapping_tiles(dtype, target, sanitize, wide):
+    """Two warps hold each element, and rows of 13 start at odd addresses too."""
+    a, total = rng.integers(-4, 5, (5, 9, 16)).astype(f32), np.ones((11, 13), dtype)
+    with ox.Device("cpu", arch=target, sanitize=sanitize):
+        accumulate[5, 128](a, total)
+        assert not wide or wide in accumulate[5, 128].compile(a, total).ptx
+    np.testing.assert_array_equal(total, 1 + np.pad(np.where(a == 2, 0, a).sum(0)[:, :13], [(0, 2), (0, 0)]))
+
+
+@ox.kernel(block=128, grid=lambda x: len(x))
+def centre(x: Slice2D[f32], out: MutSlice2D[f32], sizes: ox.MutSlice[i32]) -> None:
+    row = tiles.load(x, (block.idx.x, 0), (1, 4096))
+    tiles.store(out, (block.idx.x, 0), row - row.row_max())
+    ox.atomic.max(sizes, 0, block.dim.x)
+
+
+@pytest.mark.parametrize("blocks", [[128, 256], [256]])
+def test_the_block_of_a_tile_kernel_is_tuned(blocks):
+    x, out, sizes = rng.integers(0, 99, (2, 4000)).astype(f32), np.zeros((2, 4000), f32), np.zeros(1, i32)
+    tuned = autotune(centre, block=blocks)
+    tuned(x, out, sizes)
+    np.testing.assert_array_equal(out, x - x.max(1, keepdims=True))
+    assert [len(ranking) for ranking in tuned._rankings.values()] == [len(blocks)]
+    assert sizes[0] == tuned.using().best(x, out, sizes)["block"]
+
+
+def test_any_other_kernel_keeps_the_block_that_it_declares():
+    @ox.kernel(block=64)
+    def number(out: ox.MutSlice[i32]) -> None:
+        out[block.idx.x * 64 + ox.thread.idx.x] = 1
+
+    out = np.zeros(128, i32)
+    tuned = autotune(number, block=[32, 64])
+    tuned[lambda block: (2, block)](out)
+    assert out.all() and list(tuned._rankings.values()) == [[1]]
+
+
+@ox.kernel(block=1024)
+def powers(a: MutSlice2D[f32], n: int, rows: Const[int], columns: Const[int]) -> None:
+    x = tiles.load(a, (0, 0), (rows, columns))
+    for _ in range(n):
+        x = x * x + 1
+    tiles.store(a, (0, 0), x)
+
+
+def test_a_spill_names_the_tile_and_a_shape_that_fits():
+    a = DeviceBuffer.empty((512, 128), f32)
+    remark = powers[1, 1024].compile(a, 3, 512, 128, arch="sm_90")._remarks[-1]
+    found = re.fullmatch(r"test_tile_transfers.py:(\d+): this tile of 512 by 128 .* try (\d+) by (\d+)", remark)
+    line, *shape = map(int, found.groups())
+    assert line == powers._function.__code__.co_firstlineno + 2
+    assert powers[1, 1024].compile(a, 3, *shape, arch="sm_90").spilled_bytes == 0
+
+
+def test_scratch_counts_towards_shared_memory():
+    @ox.kernel(block=128)
+    def crowded(a: MutSlice2D[f32]) -> None:
+        own = ox.SharedArray(f32, (64, 160))
+        tiles.store(own, (0, 0), tiles.load(a, (0, 0), (64, 64)).transpose())
+
+    with pytest.raises(ox.CompileError, match="shared arrays come to 57,600 bytes") as refusal:
+        crowded[1, 128](np.zeros((64, 64), f32))
+    assert refusal.value.lineno == crowded._function.__code__.co_firstlineno + 3
