@@ -315,11 +315,11 @@ def _choices(values: Any) -> list[Any]:
 
 
 def _source_of(kernel: Kernel[...]) -> str:
-    """Enough to tell kernels apart. Too little would cost only speed, since every launch is checked."""
+    """Enough to tell kernels apart. Every launch is checked, but only a ranking says which blocks may be tried."""
     text = kernel._function.__code__.co_code.hex()
     with contextlib.suppress(OSError):
         text = inspect.getsource(kernel._function)
-    return f"{kernel.__qualname__}\n{text}"
+    return f"{kernel.__qualname__}\n{kernel._options.block}\n{text}"
 
 
 @overload
