@@ -113,3 +113,23 @@ def test_a_shared_tile_of_any_height_loads(arch):
         few_rows_from_a_stage[1, 128](a, c)
     np.testing.assert_array_equal(c[:48], a)
     np.testing.assert_array_equal(c[48:, :48], a.T)
+
+
+@ox.kernel(block=128)
+def between_products(a: Slice2D[f16], sums: MutSlice[f32], flipped: MutSlice2D[f32]) -> None:
+    total, top = tiles.zeros((64, 32)), ox.block.idx.x * 64
+    windows = tiles.window(a, (top, 0), (64, 32), (0, 32)), tiles.window(a, (0, 0), (32, 32), (0, 32))
+    for x, y in tiles.pipeline(*windows, turns=3):
+        total = tiles.mma(x, y.transpose(), total)
+        tiles.atomic_add(sums, 0, total.column_sum())
+    tiles.store(flipped, (0, top), total.transpose())
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_an_exchange_leaves_a_pipeline_and_its_products_alone(arch):
+    a, sums, flipped = rng.integers(-3, 4, (100, 96)).astype(f16), np.zeros(32, f32), np.zeros((32, 100), f32)
+    with ox.Device("cpu", arch=arch, sanitize=True):
+        between_products[2, 128](a, sums, flipped)
+    totals = [a[:, :depth].astype(f32) @ a[:32, :depth].astype(f32).T for depth in (32, 64, 96)]
+    np.testing.assert_array_equal(sums, sum(totals).sum(0))
+    np.testing.assert_array_equal(flipped, totals[-1].T)
