@@ -37,7 +37,7 @@ SAMPLES = {
     "setmaxnreg.count": [64], "reduce": ["", "add", "min", "max"], "columns": [8], "a": [None, LAYOUT], "b": [LAYOUT],
     "mma.shape": [shape for factor in FACTORS for shape in matrix_shapes("warp", factor)],
     "wgmma.shape": [shape for factor in FACTORS for shape in matrix_shapes("warpgroup", factor)],
-    "round_pair.kind": [Scalar.F16, Scalar.BF16],
+    **dict.fromkeys(("round_pair.kind", "fma_pairs.kind"), (Scalar.F16, Scalar.BF16)),
     **dict.fromkeys(("narrow_two.kind", "widen_two.kind", "widen_four.kind"), (Scalar.F8E4M3, Scalar.F8E5M2)),
     "kind": [Scalar.F32], "length": [4], "wanted": [(0, 3)], "pieces": [(printing.Piece("", CONVERSIONS),)],
     "text": ["mov.b32 %0, %1;"], "source": [""], "function": ["abs"], "results": [(Scalar.I32,)],

@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 import oxide as ox
-from oxide import Const, DisjointSlice2D, MutSlice, MutSlice2D, Slice2D, block, f16, f32, thread
+from oxide import Const, DisjointSlice2D, MutSlice, MutSlice2D, Slice2D, block, f16, f32, i8, i32, thread, u8
 from oxide.experimental import tiles
 from oxide.experimental.tiles import SharedTile, Tile
 
@@ -179,6 +179,48 @@ def silent_tf32(a: Slice2D[f32]) -> None:
 def half_accumulator(a: Slice2D[f16]) -> None:
     t = tiles.load(a, (0, 0), (32, 32))
     tiles.mma(t, t, t.astype(f32))  # oxide-type: tiles.mma(t, t, t)
+
+
+@ox.kernel(block=64)
+def sums_of_bytes(a: Slice2D[i8], b: Slice2D[u8]) -> None:
+    t, u = tiles.load(a, (0, 0), (32, 32)), tiles.load(b, (0, 0), (32, 32))
+    total = tiles.full((32, 32), i32(0))
+    tiles.mma(t, u, total)  # oxide-type: tiles.mma(t, u, total.astype(f32))
+
+
+@ox.kernel(block=64)
+def depth_of_bytes(a: Slice2D[i8]) -> None:
+    t = tiles.load(a, (0, 0), (16, 32))
+    tiles.mma(t, t.transpose())  # oxide-type: tiles.mma(t.transpose(), t)
+
+
+@ox.kernel(block=64)
+def factor_read_before_a_barrier(a: Slice2D[f16]) -> None:
+    s, t = ox.SharedArray(f16, (16, 16)), tiles.load(a, (0, 0), (16, 16))
+    s[thread.idx.x // 16, thread.idx.x % 16] = 1
+    block.sync()  # fault: pass
+    tiles.mma(s, t)  # then oxide-race
+
+
+@ox.kernel(block=64)
+def factor_written_before_a_barrier(a: Slice2D[f16]) -> None:
+    s, t = ox.SharedArray(f16, (16, 16)), tiles.load(a, (0, 0), (16, 16))
+    tiles.mma(t, s.T)
+    block.sync()  # fault: pass
+    s[thread.idx.x // 16, thread.idx.x % 16] = 1  # then oxide-race
+
+
+@ox.kernel(block=64)
+def nibbles_of_any_size(a: Slice2D[u8], b: Slice2D[f16], n: Const[int]) -> None:
+    scale = tiles.load(b, (0, 0), (1, 32))
+    for x in tiles.pipeline(tiles.window(a, (0, 0), (32 * n, 16 * n)), turns=1):
+        tiles.unpack_int4(x, f16, scale=scale)  # oxide-type: tiles.unpack_int4(x, f32, scale=scale)
+
+
+@ox.kernel(block=64)
+def own_scale(a: Slice2D[u8]) -> None:
+    t = tiles.load(a, (0, 0), (32, 8))
+    tiles.unpack_int4(t, f16, scale=block.idx.x)  # oxide-barrier: tiles.unpack_int4(t, f16, scale=thread.idx.x)
 
 
 @ox.device

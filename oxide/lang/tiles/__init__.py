@@ -5,7 +5,7 @@ arguments. Which thread holds which element is the compiler's business.
 """
 
 from oxide.lang.tiles.loops import pipeline, schedule, window
-from oxide.lang.tiles.products import mma
+from oxide.lang.tiles.products import mma, unpack_int4
 from oxide.lang.tiles.values import (
     SharedTile,
     Tile,
@@ -23,5 +23,5 @@ from oxide.lang.tiles.values import (
 
 __all__ = [
     "SharedTile", "Tile", "Window", "atomic_add", "column_numbers", "full", "load", "map", "mma", "pipeline",
-    "row_numbers", "schedule", "store", "where", "window", "zeros",
+    "row_numbers", "schedule", "store", "unpack_int4", "where", "window", "zeros",
 ]  # fmt: skip

@@ -28,3 +28,20 @@ def mma(
 
     A GPU sums 8-bit floats with fewer bits than f32 has. `total += mma(a, b)` keeps that loss within each product.
     """
+
+
+@kernel_only
+def unpack_int4(
+    packed: SharedTile[int] | Tile[int],
+    dtype: type[T] | TypeVar,
+    /,
+    *,
+    signed: bool = False,
+    zero: Tile[Any] | float = 0,
+    scale: Tile[Any] | float = 1,
+) -> Tile[T]:
+    """`(n - zero) * scale` for each 4-bit integer `n` in a tile, as f16 or bf16. It needs sm_80.
+
+    An element of 8 bits gives 2 columns and one of 32 bits gives 8, its lowest nibble first. A nibble is from 0 to 15,
+    or if `signed` from -8 to 7. `zero` and `scale` broadcast, and they and both steps are rounded to `dtype`.
+    """

@@ -1,5 +1,13 @@
 """`ox.tiles`. Importing the modules registers their handlers."""
 
-from oxide.compiler.frontend.primitives.tiles import elementwise, pipelines, products, reductions, schedules, transfers
+from oxide.compiler.frontend.primitives.tiles import (
+    elementwise,
+    nibbles,
+    pipelines,
+    products,
+    reductions,
+    schedules,
+    transfers,
+)
 
-__all__ = ["elementwise", "pipelines", "products", "reductions", "schedules", "transfers"]
+__all__ = ["elementwise", "nibbles", "pipelines", "products", "reductions", "schedules", "transfers"]
