@@ -563,3 +563,22 @@ def test_a_graph_captures_a_launch_that_has_a_shortcut(device):
         read_distinct[1, 32](slots, out)
     ox.synchronize()
     raised("both 4", graph.replay)
+
+
+def test_a_shortcut_checks_a_tensor_on_torchs_stream(standin, monkeypatch):
+    def tensor(*values):
+        made = torch.tensor(np.array(values, np.int32).view(np.float32))
+        made.dtype = int32
+        return made
+
+    with ox.Device("cuda:0"):
+        monkeypatch.setitem(sys.modules, "torch", torch := FakeTorch())
+        int32 = type(torch.Tensor.dtype)("torch.int32")
+        with torch.on(torch.new_stream()):
+            out = tensor(0, 0, 0)
+            shortcut = repeated(read_distinct[1, 32], tensor(0, 1, 2), out)
+            assert shortcut(tensor(7, 3, 5), out) and out.numpy().view(np.int32).tolist() == [7, 3, 5]
+            raised("1 and 2 are both 4", shortcut, tensor(0, 4, 4), out)
+            assert out.numpy().view(np.int32).tolist() == [7, 3, 5]
+            assert not shortcut(out, out)
+        assert not shortcut(tensor(0, 1, 2), out)
