@@ -297,3 +297,9 @@ def own_mask(a: Slice2D[f32]) -> None:
 def mask_of_another_shape(a: Slice2D[f32]) -> None:
     wanted = tiles.row_numbers(16) < 3
     tiles.load(a, (0, 0), (16, 8), mask=wanted)  # oxide-type: tiles.load(a, (0, 0), (8, 16), mask=wanted)
+
+
+@ox.kernel(block=64)
+def stored_by_one_block(c: MutSlice2D[f32]) -> None:
+    t = tiles.zeros((16, 16))
+    tiles.store(c, (0, 0), t, mask=block.idx.x < 1)  # oxide-race: tiles.store(c, (0, 0), t, mask=block.idx.x < 2)

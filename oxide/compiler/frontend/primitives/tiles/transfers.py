@@ -90,6 +90,10 @@ class _Transfer:
     """A thread's share of a tile, as runs of neighbouring elements in a local array."""
 
     def __init__(self, b: Builder, where: Area, shape: TileShape, what: str, mask: Value, adds: bool = False) -> None:
+        if not is_none(mask) and isinstance(flag := present(b, mask), Number) and flag.type.is_bool:
+            # As a plain condition, which the prover can use.
+            kinds.together(b, [flag.value])
+            where, mask = where._replace(exists=b.test("and", where.exists, flag.value)), NONE
         self.b, self.where, self.shape, self.adds = b, where, shape, adds
         """Atomics are written out one by one, for `optimize/atomic_pairs.py` to find."""
         if len(where.origin) == 1 and not (shape.is_row or shape.is_column):
@@ -200,16 +204,14 @@ def _at(array: ir.Array, number: ir.Value | int) -> ir.Place:
 
 def _mask(b: Builder, mask: Value, shape: TileShape, what: str) -> list[ir.Value]:
     """Whether each of this thread's elements is wanted. A mask only takes accesses away, so it cannot add a race."""
-    mask = present(b, mask)
-    if isinstance(mask, Number) and mask.type.is_bool:
-        kinds.together(b, [mask.value])
-        return [mask.value] * shape.layout(b).size
     given = kinds.in_registers(b, mask, f"the mask of {what}")
     if not given.element.is_bool:
         raise b.error("oxide-type", f"a mask holds bool, not {given.element}", "compare it, as in `mask != 0`")
     for own, wanted in zip(map(known, given.shape), map(known, shape), strict=True):
         if own not in (None, 1, wanted) and wanted is not None:
-            message = f"a {describe(mask)} cannot mask a tile of {known(shape.rows)} by {known(shape.columns)}"
+            message = (
+                f"a {describe(present(b, mask))} cannot mask a tile of {known(shape.rows)} by {known(shape.columns)}"
+            )
             raise b.error("oxide-type", message, "make each side of the mask the tile's, or 1")
     kinds.together(b, [given.mark])
     return [number.value for number in conversions.broadcast(b, given, shape)]
