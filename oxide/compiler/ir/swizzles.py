@@ -44,5 +44,8 @@ class SharedLayout(NamedTuple):
         the fine parts are the lane's and the rest are constants, each access costs at most one instruction more.
         """
         pitch, chunk = self.width * unit, CHUNK // self.element_size * unit
-        own = fine_line * pitch + (fine_place * unit ^ permutation(fine_line, self.swizzle) * chunk)
-        return (place // self.width * self.lines + line) * pitch + (own ^ place % self.width * unit)
+        fine, coarse = fine_place * unit, place % self.width * unit
+        own = fine_line * pitch + (fine & -chunk ^ permutation(fine_line, self.swizzle) * chunk)
+        # What is within a chunk is added, so that its elements are constant offsets from one address.
+        within = (fine & chunk - 1) + (coarse & chunk - 1)
+        return (place // self.width * self.lines + line) * pitch + (own ^ coarse & -chunk) + within

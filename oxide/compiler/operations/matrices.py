@@ -13,6 +13,11 @@ PENDING = range(8)
 _FACTORS = {"f32": "tf32", "i8": "s8", "f8e4m3": "e4m3", "f8e5m2": "e5m2"}
 _SUMS = {"f32": "f32", "i32": "s32"}
 _SWIZZLES = {0: 0, 128: 1, 64: 2, 32: 3}
+_START = """\
+// The mask leaves a loop. The sum is hidden, or NVRTC would take it apart and make it again for each step.
+__device__ u32 oxide_matrix_start(u32 array, u32 address) {
+  u32 start = ((array & 0x3FFFF) >> 4) + (address - array >> 4); asm("" : "+r"(start)); return start;
+}"""
 
 
 class FactorLayout(NamedTuple):
@@ -25,8 +30,10 @@ class FactorLayout(NamedTuple):
 
     def at(self, place: int) -> str:
         """The place's constant offset is added last, so that the steps along a tile share the rest."""
-        fields = self.leading >> 4 << 16 | self.stride >> 4 << 32 | _SWIZZLES[self.swizzle] << 62
-        return f"(u64)((({{s{place}}} & 0x3FFFF) >> 4) + ({{o{place}}} >> 4)) | {fields}ull"
+        array = f"(u32)__cvta_generic_to_shared({{array{place}}})"
+        start = f"oxide_matrix_start({array}, {{s{place}}})"
+        low = f"{start} + (({{o{place}}} >> 4) + {self.leading >> 4 << 16}u)"
+        return f"(u64)(u32)({low}) | {self.stride >> 4 << 32 | _SWIZZLES[self.swizzle] << 62}ull"
 
 
 def _by_warpgroup(row: Intrinsic) -> Intrinsic:
@@ -91,4 +98,5 @@ def wgmma(shape: MatrixShape, columns: int, a: FactorLayout | None, b: FactorLay
     sums = Use("writes", "local", registers=(total,) * (shape.rows * columns // WARPGROUP), pinned=pinned)
     shared, words = Use("reads", "shared"), Use("reads", "local", registers=(Scalar.U32,) * 4, pinned=pinned)
     places, descriptors = (sums, shared if a else words, shared), (b.at(2), a.at(1) if a else "")
-    return _by_warpgroup(instruction("wgmma", "u32 ->", ptx, shape.min_arch, *places, wide=descriptors))
+    row = instruction("wgmma", "u32 ->", ptx, shape.min_arch, *places, wide=descriptors, support=(_START,))
+    return _by_warpgroup(row)
