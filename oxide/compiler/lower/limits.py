@@ -4,7 +4,7 @@
 bit set, or sets it, puts the counter back to the first value that has it, and faults, so that it adds no more. To come
 round to a ticket again the counter would have to cross half of its values by adds that are still under way, of which
 each running thread has one at most. A *stride* is an amount too small for that. A larger one is added by a
-compare-and-exchange, and only if it fits.
+compare-and-exchange, and only if it fits. A counter that counts down is the mirror image.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.builder import Emitter, freeze
 from oxide.compiler.ir.rewrite import rewritten
 from oxide.compiler.operations.bits import SIGNED, UNSIGNED
+from oxide.compiler.prover.relevance import taken, ticket_range
 from oxide.compiler.prover.verdicts import Reliance
 from oxide.compiler.types import Scalar
 from oxide.errors import Span
@@ -54,7 +55,11 @@ def _draw(b: Emitter, node: ir.Atomic, stride: int) -> None:
     (amount,), kind = node.operands, node.operands[0].type
     signed, unsigned = SIGNED[kind.bits], UNSIGNED[kind.bits]
 
+    step, (least, most) = taken(node), ticket_range(node)
+
     def fits(old: ir.Value) -> ir.Value:
+        if step:
+            return b.test("lt", ir.Const(least + step - 1, signed), b.cast(old, signed))
         bits = b.op("or", kind, b.op("or", kind, old, amount), b.op("add", kind, old, amount))
         return b.test("le", ir.Const(0, signed), b.cast(bits, signed))
 
@@ -80,11 +85,14 @@ def _draw(b: Emitter, node: ir.Atomic, stride: int) -> None:
         b.emit(ir.Jump(done, (atomic("add", amount),), b.span))
     b.emit_block(done, code)
     with b.when(b.test("not", room := fits(old))):
-        atomic("exchange", ir.Const(kind.wrap(signed.low), kind))
+        atomic("exchange", ir.Const(kind.wrap(least - 1 if step else signed.low), kind))
     name = node.place.array.name.replace("{", "{{").replace("}", "}}")
-    message = f"the counter in `{name}` has run out: it held {{0}} when {{1}} was added, and its tickets go from 0 to "
-    fix = "; set it to 0 before the launch" + ", or give it 64 bits" * (kind.bits < 64)
-    _check(b, room, f"{message}{signed.high}{fix}", old, amount)
+    change, start = ("subtracted", "the number of tickets") if step else ("added", "0")
+    message = (
+        f"the counter in `{name}` has run out: it held {{0}} when {{1}} was {change}, and its tickets go from {least} "
+        f"to {most}; set it to {start} before the launch" + ", or give it 64 bits" * (kind.bits < 64)
+    )
+    _check(b, room, message, old, ir.Const(kind.wrap(step), kind) if step else amount)
 
 
 def _sum(b: Emitter, node: ir.Reduce | ir.Scan, slots: list[int]) -> None:

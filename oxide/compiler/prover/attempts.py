@@ -8,6 +8,7 @@ needed.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection
 
 from oxide.compiler.ir import nodes as ir
@@ -29,7 +30,9 @@ def decide(kernel: ir.Function, scenario: Scenario, may_rely: bool = True) -> tu
     with interrupts.deferred():
         second, relevance = _relying(kernel, scenario)
     if second.refusal and second.refusal.doubt in ("budget", "size"):
-        return first or prove.prove(plain, scenario), plain
+        # A race that was found without the facts may be one that they rule out.
+        first = first or prove.prove(plain, scenario)
+        return (second, relevance) if first.refusal and not first.refusal.doubt else (first, plain)
     if first and first.refusal and not first.refusal.doubt and _doubts_only_whether(kernel, second.refusal):
         return first, plain
     return second, relevance
@@ -42,19 +45,21 @@ def _doubts_only_whether(kernel: ir.Function, refusal: Conflict | None) -> bool:
     code = Influences(kernel.body)
     places = [place for side in (refusal.first, refusal.second) for place in ir.places(code.statements[side.statement])]
     addresses = code.sources(index for place in places for index in place.selectors)
+    tables = {node.place.array for node in addresses if isinstance(node, ir.Load)}
     causes = [code.statements[position] for position in refusal.causes]
-    return all(isinstance(node, ir.Loop) or (isinstance(node, ir.Load) and node not in addresses) for node in causes)
+    others = (node for node in causes if not isinstance(node, ir.Loop))
+    return all(isinstance(node, ir.Load) and node.place.array not in tables for node in others)
 
 
 def _relying(kernel: ir.Function, scenario: Scenario) -> tuple[Verdict, Relevance]:
-    checked: list[Checked] = []
-    verdict, relevance = _attempt(kernel, scenario, checked)
+    attempt = functools.cache(functools.partial(_attempt, kernel, scenario))
+    checked: tuple[Checked, ...] = ()
+    verdict, relevance = attempt(checked)
     while verdict.refusal and relevance.trust.wanted:
-        checked = [*checked, *relevance.trust.wanted]
-        verdict, relevance = _attempt(kernel, scenario, checked)
+        verdict, relevance = attempt(checked := (*checked, *relevance.trust.wanted))
     # What need not be checked may be meant to wrap.
-    for one in checked if len(checked) > 1 and not verdict.refusal else ():
-        fewer = _attempt(kernel, scenario, [other for other in relevance.trust.checked if other != one])
+    for one in () if verdict.refusal else checked:
+        fewer = attempt(tuple(other for other in relevance.trust.checked if other != one))
         verdict, relevance = (verdict, relevance) if fewer[0].refusal else fewer
     return verdict, relevance
 

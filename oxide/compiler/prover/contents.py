@@ -87,6 +87,15 @@ class Contents:
             if own := [n for n in inside if array is (n.array if isinstance(n, ir.Clear) else ir.places(n)[0].array)]:
                 log.append(_Top(tuple(iterations), own))
 
+    def rewrites(self, loop: ir.Loop) -> bool:
+        """Whether a loop with no loop or barrier in it stores to an array from which it takes a value that matters."""
+        inside, needed = list(ir.walk(loop.body)), self._world.relevance.variables
+        if self._values.probing or any(isinstance(node, ir.Loop | ir.Convergent) for node in inside):
+            return False
+        read = {node.place.array for node in inside if isinstance(node, ir.Load) and node.result in needed}
+        stored = {node.place.array for node in inside if isinstance(node, ir.Store) and not node.value.type.is_float}
+        return bool(read & stored & self._readable)
+
     def clear(self, array: ir.Array, condition: Term, iterations: Sequence[LoopIteration]) -> None:
         if array in self._logs:
             self._logs[array].append(_Cleared(condition, tuple(iterations)))

@@ -94,6 +94,23 @@ def sums(node: ir.Reduce | ir.Scan) -> bool:
     return False
 
 
+def taken(node: ir.Statement) -> int:
+    """The constant that an atomic subtracts, or 0 if it does not."""
+    match node:
+        case ir.Atomic(op="add", operands=(ir.Const(int(amount), kind),)) if amount >> (kind.bits - 1):
+            return -amount % (1 << kind.bits)
+    return 0
+
+
+def ticket_range(node: ir.Atomic) -> tuple[int, int]:
+    """The values that a counter may have before and after an add, where running out is a fault.
+
+    A signed one that counts down may pass zero, since that is how a thread learns that nothing is left.
+    """
+    kind = node.operands[0].type
+    return kind.low // 2 if taken(node) else 0, (1 << (kind.bits - 1)) - 1
+
+
 Checked: TypeAlias = ir.Array | tuple[ir.Statement, int]
 """A counter, or one result of a scan or sum."""
 

@@ -3,6 +3,8 @@
 That needs three things. Every update of the array is a store, or an add of an amount that is not negative. No store
 comes between the two adds. And the counter does not come full circle: either all the adds of a launch cannot take it
 that far, or `lower/limits.py` makes running out a fault.
+
+A counter from which constants are only ever subtracted does as well. Each then owns the interval below its ticket.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from oxide.compiler.prover.accesses import Clock, MemoryOp, Split, agree, concur
 from oxide.compiler.prover.arithmetic import Substitution
 from oxide.compiler.prover.induction import LIFETIME
 from oxide.compiler.prover.ownership import AppliedLaw, Holding, Law, Laws
-from oxide.compiler.prover.relevance import is_proved
+from oxide.compiler.prover.relevance import is_proved, taken, ticket_range
 from oxide.compiler.prover.terms import FALSE, TRUE, Symbol, Term, all_of, equal, implies
 from oxide.compiler.types import Scalar
 
@@ -45,13 +47,13 @@ class Write(NamedTuple):
 
     @property
     def amount(self) -> Term:
+        """How far an add moves the counter, in its own direction."""
         assert self.operand is not None
-        return self.operand
+        return terms.const(taken(self.access.node)) if self.falls else self.operand
 
-
-def last_ticket(kind: Scalar) -> int:
-    """Where a counter runs out, if that is checked."""
-    return (1 << (kind.bits - 1)) - 1
+    @property
+    def falls(self) -> bool:
+        return taken(self.access.node) > 0
 
 
 class TicketCounter:
@@ -85,15 +87,17 @@ class TicketCounter:
     def draw(self, add: Write, ticket: Term) -> Write:
         """`ticket` is the thread's own unknown for the add's result."""
         access, amount = add.access, add.amount
-        fits = ticket + amount <= last_ticket(_type(add)) if self.is_checked else TRUE
-        holding = Holding(self, self._key(access), ticket.args, ticket, amount)
+        assert isinstance(access.node, ir.Atomic)
+        start, (least, most) = ticket - amount if add.falls else ticket, ticket_range(access.node)
+        fits = (start >= least) & (start + amount <= most) if self.is_checked else TRUE
+        holding = Holding(self, self._key(access), ticket.args, start, amount)
         law = Law(ticket.args, fits, holding, access.condition, (amount, access.condition, *access.indices))
         self._laws.declare(ticket, law)
         return add._replace(law=law)
 
     def most(self, adds: Sequence[Write], first: Term) -> int | None:
         """The most that an element which was `first` can be after these adds, if it only grows and cannot wrap."""
-        if not (first.low >= 0 and self._grows(adds)):
+        if first.low < 0 or any(add.falls for add in adds) or not self._is_one_way(adds):
             return None
         if (most := (self._total(adds) + first).high) > self._kind.high and not self.is_checked:
             self._world.relevance.trust.wanted[self._array] = None
@@ -144,14 +148,14 @@ class TicketCounter:
             return unordered
         return unordered | agree(a.epoch.iterations, first.at, second.at)
 
-    def _grows(self, adds: Sequence[Write]) -> bool:
-        """Whether the prover sees every update, and these add amounts that are not negative."""
+    def _is_one_way(self, adds: Sequence[Write]) -> bool:
+        """Whether the prover sees every update, and these all move the counter in one direction."""
         places = [write.access.node.place for write in self._writes]
         if not is_proved(self._array) or self._array in self._world.exposed:
             return False
         if any(place.unsafe or place.covered > 1 for place in places):
             return False
-        if any(add.operand is None or _type(add) is not self._kind for add in adds):
+        if any(add.operand is None or _type(add) is not self._kind or add.falls != adds[0].falls for add in adds):
             return False
         doubtful = [add for add in adds if add.amount.low < 0]
         if doubtful and not self._world.relevance.trust.silence:
@@ -167,12 +171,12 @@ class TicketCounter:
 
     @functools.cached_property
     def _modulus(self) -> int | None:
-        """The number at which the counter would wrap, if it only grows and cannot come full circle."""
+        """The number at which the counter would wrap, if it moves one way and cannot come full circle."""
         self.complete = False  # What shows that an amount is not negative must not rest on this.
-        grows = self._grows(self._adds)
+        one_way = self._is_one_way(self._adds)
         self.complete = True
         trust, modulus = self._world.relevance.trust, 1 << self._kind.bits
-        if not grows:
+        if not one_way:
             return None
         if self.is_checked or max(add.amount.high for add in self._adds) * LIFETIME <= modulus:
             return modulus
@@ -186,12 +190,13 @@ class TicketCounter:
     def strides(self) -> dict[ir.Statement, int]:
         """For each add, the largest amount that it may add before it looks at the counter; or 0 for any that it has.
 
-        Half of the counter's values mean that it has run out, and the adds that are under way must not cross them.
+        The values outside `ticket_range` mean that it has run out, and the adds that are under way must not cross them.
         """
         statements = {add.access.node for add in self._adds}
         if not statements:
             return {}
-        each = (last_ticket(self._kind) + 1) // len(statements) // _MOST_RESIDENT[self._array.space]
+        spare = 1 << (self._kind.bits - 1 - any(map(taken, statements)))
+        each = spare // len(statements) // _MOST_RESIDENT[self._array.space]
         found: dict[ir.Statement, int] = {}
         for node in statements:
             adds = [add for add in self._adds if add.access.node is node]

@@ -28,15 +28,16 @@ from oxide.compiler.prover.contents import Contents
 from oxide.compiler.prover.induction import ENDLESS, Carried, Induction, Range
 from oxide.compiler.prover.operations import Values, typed
 from oxide.compiler.prover.ownership import Law, Laws
-from oxide.compiler.prover.relevance import Touch, is_barrier, writes
+from oxide.compiler.prover.relevance import Touch, is_barrier, ticket_range, writes
 from oxide.compiler.prover.schedules import Schedules
 from oxide.compiler.prover.summaries import LoopIteration, Summary
 from oxide.compiler.prover.terms import FALSE, TRUE, ZERO, Symbol, Term, all_of, const, implies
-from oxide.compiler.prover.tickets import last_ticket
 from oxide.compiler.prover.world import Fact, World
 
 MOST_UNROLLED = 66
 """Enough iterations to shift every bit out of a word."""
+_MOST_REWRITES = 8
+"""How long a loop that changes indices in place may be, to be unrolled so that they are followed."""
 _MOST_STEPS = 8000
 
 
@@ -188,7 +189,7 @@ class Trace:
         given = relevance.operand(node)
         if result and isinstance(node, ir.Atomic) and given is not None:
             checked = self._contents.counters[place.array].is_checked
-            ticket = values.own(result, node, (0, last_ticket(result.type)) if checked else None)
+            ticket = values.own(result, node, ticket_range(node) if checked else None)
             self._give(node, result, ticket, state, True)
         elif result and isinstance(node, ir.Load) and not values.probing and self._contents.follows(node):
             self._give(node, result, typed(self._contents.load(access, result), result.type), state, True)
@@ -303,7 +304,8 @@ class Trace:
         if node in self._depths:
             return self._unroll(node, start, counter, self._depths[node], strictly=False)
         induction = self._probe(node, start, counter)
-        if induction.unrolling_helps() and (not counter or counter.max_trips() <= MOST_UNROLLED):
+        helps = induction.unrolling_helps() and (not counter or counter.max_trips() <= MOST_UNROLLED)
+        if helps or (counter and counter.max_trips() <= _MOST_REWRITES and self._contents.rewrites(node)):
             restore = self._checkpoint()
             try:
                 return self._unroll(node, start, counter, MOST_UNROLLED, strictly=True)
