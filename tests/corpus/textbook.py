@@ -40,15 +40,15 @@ def _kernels(module: Any) -> dict[str, Any]:
     return {name: getattr(module, name) for name in re.findall(r"^@ox\.kernel.*\ndef (\w+)", source, re.MULTILINE)}
 
 
-def kernels() -> dict[str, Any]:
-    modules = (importlib.import_module(f"tests.corpus.{path.stem}") for path in MODULES)
+def kernels(paths: list[Path] = MODULES) -> dict[str, Any]:
+    modules = (importlib.import_module(f"tests.corpus.{path.stem}") for path in paths)
     return {name: kernel for module in modules for name, kernel in _kernels(module).items()}
 
 
-def twins(folder: Path) -> dict[str, Any]:
+def twins(folder: Path, paths: list[Path] = MODULES) -> dict[str, Any]:
     """Each kernel's twin, from files written to `folder`."""
     found = {}
-    for path in MODULES:
+    for path in paths:
         (folder / path.name).write_text(with_faults(path.read_text()))
         found |= _kernels(load(folder / path.name))
     return found

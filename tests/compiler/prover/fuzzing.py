@@ -6,22 +6,26 @@ import copy
 import itertools
 import math
 import random
+import warnings
 from unittest import mock
 
 import numpy as np
 
 import oxide as ox
 from oxide.compiler.ir import nodes as ir
+from oxide.compiler.lower.limits import check_limits
+from oxide.compiler.prover import attempts
 from oxide.compiler.prover.prove import Prover
-from oxide.compiler.prover.relevance import Relevance
+from oxide.compiler.prover.relevance import Relevance, Trust
 from oxide.compiler.prover.verdicts import Scenario, measure
 from oxide.compiler.safety import races
-from tests.compiler.prover import generator
+from tests.compiler.prover import generator, ownership_generator
 from tests.compiler.prover.interpreter import Race, Run, Visit, admitted, launch_of
-from tests.corpus import textbook
-from tests.support.compile import subject
+from tests.corpus import irregular, textbook
+from tests.support.compile import source_of, subject
 
 UNWRITTEN = "read of unwritten memory"
+_CLAIMS = ("Distinct", "Offsets")
 
 
 def sanitizer_finds_a_race(kernel, grid, block, arguments, shared_bytes=0, accepted=False):
@@ -30,8 +34,10 @@ def sanitizer_finds_a_race(kernel, grid, block, arguments, shared_bytes=0, accep
     If the launch was `accepted`, one that the rules exclude, such as a visit to a block that has gone, is raised.
     """
     arguments = [a.copy() if isinstance(a, np.ndarray) else a for a in arguments]
+    # A launch that is accepted must get the code that its own proof counts on.
+    proof = warnings.catch_warnings(action="ignore", category=ox.ProofWarning)
     try:
-        with mock.patch.object(races, "check", lambda *_: None), ox.Device("cpu", sanitize=True):
+        with proof if accepted else mock.patch.object(races, "check", lambda *_: None), ox.Device("cpu", sanitize=True):
             kernel[grid, block, None, shared_bytes](*arguments)
     except ox.SanitizerError as error:
         headline = str(error).splitlines()[0]
@@ -43,6 +49,15 @@ def sanitizer_finds_a_race(kernel, grid, block, arguments, shared_bytes=0, accep
     except ox.KernelFault:
         pass
     return False
+
+
+def covered_races(code, launch, arguments, reliance, fuel=100_000):
+    """The races that the interpreter finds where a proof says that there are none.
+
+    It silences no thread, so for a proof that counts on that it stops at the first fault.
+    """
+    checked = check_limits(code, code, reliance)
+    return Run(checked, launch, arguments, fuel, enough=1, until_a_fault=reliance.silence, interleave=True).races
 
 
 def _race_of(refusal):
@@ -88,6 +103,49 @@ def examine_generated(seed, folder, sanitize=False, generate=generator.generate)
         raise
 
 
+def examine_owners(seed, folder, sanitize=True):
+    """The same for a kernel of `ownership_generator`, whose launches may fault."""
+    sample = ownership_generator.generate(seed)
+    (path := folder / f"owners{seed}.py").write_text(sample.source)
+    try:
+        kernel = textbook.load(path).kernel
+        return _examine_owners(kernel, subject(kernel), sample.launches, sanitize, seed % 4 == 0)
+    except Exception as error:
+        if isinstance(error, ox.CompileError) and error.code in ("oxide-barrier", "oxide-type"):
+            return collections.Counter(["not a legal kernel"])
+        error.add_note(f"seed {seed}:\n{sample.source}")
+        raise
+
+
+def _examine_owners(kernel, code, launches, sanitize, by_launch):
+    """With `by_launch`, a kernel that has no proof for every launch may still get one for its own."""
+    counts, launch = collections.Counter(["kernels"]), launch_of(code, *launches[0])
+    alone = None
+    # The words of a refusal take longer to find than the refusal.
+    with mock.patch.object(races, "_prove", lambda *given: attempts.decide(*given)[0]):
+        refusal = races.check(code)
+        if refusal and by_launch and not (refusal := races.check(code, launch)):
+            alone, launches = launch, launches[:-1]
+    if refusal:
+        runs = (
+            Run(code, launch, arguments, 60_000, 1, until_a_fault=True, interleave=True)
+            for *_, arguments in launches[:3]
+        )
+        return counts + collections.Counter(["refused, racy" if any(run.races for run in runs) else "refused, no race"])
+    reliance = races.reliance(code, alone)
+    counts.update(["accepted", *(f"accepted with {name}" for name, used in reliance._asdict().items() if used)])
+    for number, (grid, block, arguments) in enumerate(launches):
+        if not alone and not races.assumes(code, launch_of(code, grid, block, arguments)):
+            continue
+        if number < 3:
+            assert not (found := covered_races(code, launch, arguments, reliance)), f"launch {number} has {found}"
+        if sanitize:
+            found = sanitizer_finds_a_race(kernel, grid, block, arguments, accepted=True)
+            assert found is False, f"the sanitizer {'finds a race in' if found else 'stops'} launch {number}"
+            counts["launches sanitized"] += 1
+    return counts
+
+
 def _examine(kernel, code, launches, sanitize):
     counts = collections.Counter(["kernels"])
     if not races.needs_proof(code):
@@ -95,7 +153,8 @@ def _examine(kernel, code, launches, sanitize):
     relevance, general = Relevance(code), races.general_scenario(code)
     anywhere = Prover(relevance, general)
     refusal = anywhere.refusal()
-    counts["proved" if not refusal else "unproved" if refusal.doubt else "refused with a race"] += 1
+    verdict = attempts.decide(code, general)[0]
+    counts["proved" if not verdict.refusal else "unproved" if verdict.refusal.doubt else "refused with a race"] += 1
     if (
         refusal
         and not refusal.doubt
@@ -110,21 +169,28 @@ def _examine(kernel, code, launches, sanitize):
     # A race that is not the first of a run may rest on a racy load, and the prover makes no claim about it.
     loads = [node for node in relevance.statements if isinstance(node, ir.Load | ir.Atomic)]
     separable = not any(node.result in relevance.variables and node.place.array.access != "read" for node in loads)
-    tried = set()
+    tried, inputs = set(), Relevance(code, Trust(code, True)).inputs
     for position, (grid, block, arguments) in enumerate(launches):
         launch = launch_of(code, grid, block, arguments)
         if not admitted(code, launch):
             continue
         run = Run(code, launch, arguments, fuel=100_000)
-        values = tuple((source, measure(launch, source)) for _, source in relevance.inputs)
-        here = Prover(relevance, Scenario(launch.block, launch.grid, values=values))
+        values = tuple((source, measure(launch, source)) for _, source in inputs)
+        here = Prover(relevance, scenario := Scenario(launch.block, launch.grid, values=values))
         exact = here.refusal()
         covered = general.fits(launch)
         counts["launches"] += 1
         where = f"{grid=} {block=} {arguments[-2:]}"
+        # What the first attempt refuses, a later one may accept.
+        own = attempts.decide(code, scenario)[0] if exact else None
+        later = [one for one in (own, verdict if covered and refusal else None) if one and not one.refusal]
+        for one in later:
+            assert not (found := covered_races(code, launch, arguments, one.reliance)), f"missed with {where}: {found}"
+            counts["launches accepted by a later attempt"] += 1
+        accepted = not exact or bool(later)
         if run.races:
             assert exact and (refusal or not covered), f"missed with {where}: {next(iter(run.races))}"
-        elif exact and exact.doubt and run.finished:
+        elif not accepted and exact.doubt and run.finished:
             counts["clean launches left unproved"] += 1
         if exact and not exact.doubt and not exact.causes and run.finished:
             assert _race_of(exact) in run.races, f"this race is not real with {where}: {exact}"
@@ -136,11 +202,12 @@ def _examine(kernel, code, launches, sanitize):
             assert here.decide(first, second), f"missed the pair {pair} with {where}"
             assert not covered or anywhere.decide(first, second), f"missed the pair {pair} in general, as with {where}"
             counts["racing pairs refused"] += 1
-        if sanitize and (not position or not exact) and run.finished:
-            found = sanitizer_finds_a_race(kernel, grid, block, arguments, accepted=not exact)
-            assert exact or not found, f"the sanitizer finds a race with {where}"
+        if sanitize and (not position or accepted) and run.finished:
+            accepted = accepted and not races.check(code, launch)
+            found = sanitizer_finds_a_race(kernel, grid, block, arguments, accepted=accepted)
+            assert not (found and (accepted or not exact)), f"the sanitizer finds a race with {where}"
             counts["launches sanitized"] += found is not None
-            counts["accepted, and clean under the sanitizer"] += found is False and not exact
+            counts["accepted, and clean under the sanitizer"] += found is False and accepted
     return counts
 
 
@@ -167,7 +234,7 @@ def _changes(node):
                 yield ast.For(node.target, node.iter, [*body[:k], body[k + 1], body[k], *body[k + 2 :]], [], lineno=0)
         case ast.Subscript(ast.Name() | ast.Call(), index):
             axes = index.elts if isinstance(index, ast.Tuple) else [index]
-            for axis, by in itertools.product(range(len(axes)), (1, -1)):
+            for axis, by in itertools.product(range(len(axes)), () if isinstance(index, ast.Slice) else (1, -1)):
                 changed = [shifted(item, by) if number == axis else item for number, item in enumerate(axes)]
                 yield ast.Subscript(node.value, ast.Tuple(changed) if len(axes) > 1 else changed[0], node.ctx)
         case ast.If(test, body, otherwise):
@@ -179,29 +246,65 @@ def _changes(node):
             yield ast.Call(node.func, [start, stop, shifted(step, -1)], [])
 
 
+def _changes_of_owner(node):
+    """The same for a kernel whose addresses come from data."""
+    match node:
+        case ast.Subscript(ast.Name(claim), element) if claim in _CLAIMS:
+            yield ast.Subscript(ast.Name("Slice"), element)
+            return
+        case ast.Call(ast.Name("max" | "min"), [value, _]):
+            yield value
+        case ast.Attribute(group, "exclusive_scan" | "inclusive_scan" as name):
+            yield ast.Attribute(group, "inclusive_scan" if name == "exclusive_scan" else "exclusive_scan")
+            yield ast.Attribute(ast.parse("ox.warp.tile(2)").body[0].value, name)
+        case ast.Call(ast.Attribute(_, "shuffle" | "shuffle_xor"), [value, lane]):
+            yield ast.Call(node.func, [value, ast.BinOp(lane, ast.BitXor(), ast.Constant(1))], [])
+        case ast.Call(ast.Attribute(ast.Name("atomic"), "add"), [array, index, amount]):
+            for less in (ast.BinOp(amount, ast.FloorDiv(), ast.Constant(2)), ast.UnaryOp(ast.USub(), amount)):
+                yield ast.Call(node.func, [array, index, less], [])
+    yield from _changes(node)
+    if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and not isinstance(node.slice, ast.Tuple):
+        yield ast.Subscript(node.value, ast.Call(ast.parse("ox.u8").body[0].value, [node.slice], []), node.ctx)
+
+
 def mutants(modules=textbook.MODULES):
-    """Each textbook kernel's name, with the text of a module in which it has one slip."""
+    """Each kernel's name, with the text of a module in which it has one slip."""
     for path in modules:
         module = ast.parse(path.read_text())
         kernels = [node for node in module.body if isinstance(node, ast.FunctionDef)]
         kernels = [node for node in kernels if ast.unparse(node.decorator_list[0]).startswith("ox.kernel")]
         header = "\n".join(ast.unparse(node) for node in module.body if node not in kernels)
         for kernel in kernels:
-            for node in itertools.chain(*map(ast.walk, kernel.body)):
-                for change in _changes(node):
+            owns = path in irregular.MODULES
+            claims = [one.annotation for one in kernel.args.args if ast.unparse(one.annotation).startswith(_CLAIMS)]
+            for node in itertools.chain(claims, *map(ast.walk, kernel.body)):
+                for change in (_changes_of_owner if owns else _changes)(node):
                     yield kernel.name, f"{header}\n{ast.unparse(copy.deepcopy(kernel, {id(node): change}))}\n"
+
+
+def _without_dropped_facts(name, mutant, arguments):
+    """The arguments, with repeats and falls in each array that the mutant takes as a plain `Slice`."""
+    before, after = (source_of(one).parameters() for one in (textbook.kernels(irregular.MODULES)[name], mutant))
+    return tuple(
+        np.resize(given[[0, len(given) // 2]], len(given)) if old.claim != new.claim else given
+        for given, old, new in zip(arguments, before, after, strict=True)
+    )
 
 
 def examine_mutant(name, source, path, sanitize=False):
     """Check that the prover refuses a mutant's launch if an oracle finds a race in it, and count what came of it."""
     path.write_text(source)
-    kernel, case = getattr(textbook.load(path), name), textbook.case(name)
+    owns = name in textbook.kernels(irregular.MODULES)
+    kernel, case = getattr(textbook.load(path), name), (irregular if owns else textbook).case(name)
     try:
         code = subject(kernel)
     except ox.CompileError:
         return collections.Counter(["not a legal kernel"])
+    if owns:
+        case = case._replace(arguments=_without_dropped_facts(name, kernel, case.arguments))
     launch = launch_of(code, case.grid, case.block, case.arguments, case.shared_bytes)
-    run = Run(code, launch, case.arguments, 600_000, enough=1)
+    # The sanitizer alone can say whether such a kernel races after a fault.
+    run = Run(code, launch, case.arguments, 600_000, enough=1, until_a_fault=owns, interleave=owns)
     found = bool(run.races)
     counts = collections.Counter(["mutants"])
     refusal = races.check(code, launch)
@@ -213,7 +316,7 @@ def examine_mutant(name, source, path, sanitize=False):
     general = races.check(code) if races.assumes(code, launch) else refusal
     assert not found or (refusal and general), f"a missed race:\n{source}"
     if not found and not run.finished:
-        counts["endless"] += 1
+        counts["faulting" if owns and run.fuel >= 0 else "endless"] += 1
     elif found or not refusal:
         counts["racy and refused" if found else "clean and accepted"] += 1
     else:

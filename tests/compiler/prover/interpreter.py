@@ -55,6 +55,10 @@ def _routine(node, *operands):
             values = [(operands[0] % (1 << bits)).bit_count()]
         case "clz":
             values = [bits - (operands[0] % (1 << bits)).bit_length()]
+        case "ffs":
+            values = [(operands[0] & -operands[0]).bit_length()]
+        case "ctz":
+            values = [(operands[0] & -operands[0]).bit_length() - 1 if operands[0] else bits]
         case _:
             values = [hash(operands) % 7] * len(node.results)
     return [evaluate.convert(result.type, value) for result, value in zip(node.results, values, strict=True)]
@@ -109,7 +113,7 @@ class _Source:
             case ir.Let():
                 self.emit(f"{self.name(node.result)} = {self.let(node)}")
             case ir.Check():
-                self.emit(f"{self.name(node.result)} = {self.name(node.condition)}")
+                self.emit(f"{self.name(node.result)} = {self.name(node.condition)} or me.fault()")
             case ir.Call():
                 self.emit(f"{results} = routine(nodes[{at}], *{self.row(node.operands)})")
             case ir.Load() | ir.Store() | ir.Atomic():
@@ -117,6 +121,8 @@ class _Source:
                 target = f"{self.name(node.result)} = " if ir.results(node) else ""
                 reach = f"me.access({at}, {self.row(node.place.selectors)}, *{self.row(given)})"
                 self.emit(f"{target}{reach} if {self.name(node.place.guard)} else 0")
+                if isinstance(node, ir.Atomic):
+                    self.emit("if me.run.interleave: yield None, None, None")
             case ir.Collective():
                 mask = "None" if node.mask is None else self.name(node.mask)
                 self.emit(
@@ -203,6 +209,11 @@ class _Thread:
         self.run.fuel -= 1
         if self.run.fuel < 0 or len(self.run.races) >= self.run.enough:
             raise Endless
+
+    def fault(self):
+        if self.run.until_a_fault:
+            raise Endless
+        return False
 
     def clear(self, array):
         self.local = {cell: value for cell, value in self.local.items() if cell[0] is not array}
@@ -334,8 +345,22 @@ def _result(node, lane, operands):
 
 
 class Run:
-    def __init__(self, kernel, launch, arguments, fuel=2_000_000, enough=math.inf, watch=True):
-        """It gives up when its fuel is spent, or once it has found `enough` races."""
+    def __init__(
+        self,
+        kernel,
+        launch,
+        arguments,
+        fuel=2_000_000,
+        enough=math.inf,
+        watch=True,
+        until_a_fault=False,
+        interleave=False,
+    ):
+        """It gives up when its fuel is spent, or once it has found `enough` races.
+
+        A thread runs on until a collective or, with `interleave`, an atomic.
+        """
+        self.until_a_fault, self.interleave = until_a_fault, interleave
         self.launch, self.arguments, self.fuel, self.enough = launch, arguments, fuel, enough
         self.watch, self.cluster = watch, kernel.cluster or (1, 1, 1)
         self.nodes = list(ir.walk(kernel.body))
@@ -395,6 +420,9 @@ class Run:
             try:
                 at, mask, operands = self.code[thread].send(ready.pop(thread))
             except StopIteration:
+                continue
+            if at is None:
+                ready[thread] = None
                 continue
             node = self.nodes[at]
             size, key, lane = len(self.code), (), thread
