@@ -22,6 +22,10 @@ from oxide.compiler.prover.world import Fact, World
 _MOST_INSTANCES = 48
 _BUDGET = 200_000
 """The work that one question about a single thread may take."""
+_TRACE_BUDGET = 1_000_000
+"""And all those of one trace. A sorting network could otherwise ask them of every pair of its steps."""
+_WORK_PER_QUESTION = 5000
+_WORK_PER_TERM = 40
 
 
 class IntervalPool(Protocol):
@@ -117,6 +121,7 @@ class Laws:
         self.of: dict[Symbol, Law] = {}
         self._extents = dict(zip(world.thread_idx + world.block_idx, world.block_dim + world.grid_dim, strict=True))
         self._refuted: dict[Term, bool] = {}
+        self._work_left = _TRACE_BUDGET
 
     def declare(self, value: Term, law: Law) -> None:
         """`value` is the function applied to the law's variables, or a constant if it has only one value."""
@@ -146,7 +151,10 @@ class Laws:
 
     def refutes(self, formula: Term, facts: Iterable[Fact]) -> bool:
         """Whether a short attempt shows that a formula about the symbolic thread never holds."""
-        if formula is FALSE or presolve.simplify(formula, ())[0] is FALSE:
+        if formula is FALSE or self._work_left <= 0:
+            return formula is FALSE
+        self._work_left -= sum(_WORK_PER_TERM for _ in terms.subterms([formula]))
+        if presolve.simplify(formula, ())[0] is FALSE:
             return True
         known = AppliedLaws(self)
         formula &= known.add([formula], used=True)
@@ -157,6 +165,7 @@ class Laws:
             context = smt.Z3Context()
             context.budget = _BUDGET
             self._refuted[formula] = solver.refutes(context, presolve.simplify(formula, ())[0])
+            self._work_left -= _WORK_PER_QUESTION + _BUDGET - context.budget
         return self._refuted[formula]
 
 
