@@ -83,7 +83,7 @@ def _queues() -> dict[str, Case]:
     )
     sizes, counts, sparse = (
         np.bincount(keys),
-        np.tile(np.int32([4, -2, 3, 0]), 32),
+        np.tile(np.array([4, -2, 3, 0], np.int32), 32),
         np.where(np.arange(128) % 32, x, -1).astype(np.int32),
     )
     repeated = np.repeat(counts, np.maximum(counts, 0))
