@@ -349,7 +349,7 @@ def mma(accumulator: MutSlice[Any], a: Fragment, b: Fragment, dtype: type | Type
 
     `a` and `b` have 4 and 2 words, for a K of 32 bytes, or 2 and 1, for 16 bytes. `dtype` is `f16`, `bf16` or `f32`
     (which means TF32) with an accumulator of `f32`, or `i8` or `u8` with one of `i32`. The whole warp calls it. The
-    smaller `f16` form runs on sm_75 too.
+    smaller `f16` form runs on sm_75 too. 8-bit floats, with `f32`, have only the larger form and need sm_89.
     """
 
 

@@ -14,6 +14,7 @@ from oxide.experimental import TensorMap, raw, tiles
 
 T = TypeVar("T")
 S = TypeVar("S")
+E4M3 = ml_dtypes.float8_e4m3fn
 RNG = np.random.default_rng(0)
 
 
@@ -77,6 +78,21 @@ def test_mma(dtype, arch):
     run(warp_products[1, 32], a, b, out, size, both, arch=arch)
     x, y, half = a.astype(float), b.astype(float), 16 // size
     np.testing.assert_array_equal(out, x[:, :half] @ y[:, :half].T + both * x @ y.T)
+
+
+def test_mma_of_8_bit_floats_is_32_deep_and_needs_sm_89():
+    @ox.kernel(block=32)
+    def twos(out: ox.DisjointSlice[ox.f32], deep: Const[bool]) -> None:
+        sums, w = ox.LocalArray(ox.f32, 4), raw.pack(E4M3, 2, 2, 2, 2)
+        with ox.unsafe("the whole warp calls it"):
+            raw.mma(sums, (w, w, w, w) if deep else (w, w), (w, w) if deep else (w,), E4M3)
+        out[ox.thread.index_1d()] = sums[3]
+
+    run(twos[1, 32], out := np.zeros(32, np.float32), True, arch="sm_89")
+    assert (out == 32 * 4).all()
+    for deep, arch, message in [(True, "sm_86", "needs sm_89"), (False, "sm_89", "give it 4, 4 and 2$")]:
+        with pytest.raises(ox.CompileError, match=message):
+            twos[1, 32].compile(out, deep, arch=arch)
 
 
 @ox.kernel(block=32)
@@ -354,11 +370,11 @@ def group_products(a: Slice2D[T], b: Slice2D[T], out: MutSlice2D[S], size: Const
             out[row + 8 * (k // 2 % 2), 8 * (k // 4) + 2 * column + k % 2] = sums[k]
 
 
-@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.int8, np.uint8])
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.float32, np.int8, np.uint8, E4M3])
 def test_wgmma(dtype):
     size = np.dtype(dtype).itemsize
     a, b = small((64, 32 // size), dtype), small((16, 32 // size), dtype)
-    out = np.zeros((64, 16), np.int32 if size == 1 else np.float32)
+    out = np.zeros((64, 16), np.int32 if np.issubdtype(dtype, np.integer) else np.float32)
     run(group_products[1, 128], a, b, out, size, dtype is ml_dtypes.bfloat16)
     np.testing.assert_array_equal(out, 2 * a.astype(float) @ b.astype(float).T)
 

@@ -169,6 +169,23 @@ def test_scales_for_each_block_of_the_depth(arch):
 
 
 @ox.kernel(block=128)
+def repeated(a: Slice2D[u8], c: MutSlice2D[i32], counts: ox.Slice[i32], which: int) -> None:
+    total, window = tiles.full((64, 64), i32(2**31 - 1)), tiles.window(a, (0, 0), (64, 32))
+    for x in tiles.pipeline(window, turns=counts[which]):
+        total = tiles.mma(x, x.transpose(), total)
+    tiles.store(c, (0, 0), total // 2)
+
+
+def test_sums_of_bytes_wrap_and_a_fault_ends_their_loop():
+    a, c, counts = whole((64, 32), u8), np.zeros((64, 64), i32), np.array([3], i32)
+    with device("sm_90"):
+        with pytest.raises(IndexError):
+            repeated[1, 128](a, c, counts, 1)
+        repeated[1, 128](a, c, counts, 0)
+    np.testing.assert_array_equal(c, (3 * a.astype(int) @ a.T + 2**31 - 1).astype(i32) // 2)
+
+
+@ox.kernel(block=128)
 def from_shared_arrays(a: Slice2D[T], c: MutSlice2D[U]) -> None:
     s = ox.SharedArray(T, (2, 64, 40))
     tiles.store(s[1], (0, 0), tiles.load(a, (0, 0), (64, 40)))

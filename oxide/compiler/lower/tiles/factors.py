@@ -37,7 +37,8 @@ class FactorWords:
         if size == 2:
             return [self.word([elements[row, k], elements[row, k + 1]]) for k in (depth, depth + 8) for row in rows]
         if size == _WORD:
-            upper, lower = (self.dealt([self.word([elements[row, depth + k]]) for k in (0, 1)], 1, 4) for row in rows)
+            pairs = ([self.word([elements[row, depth + k]]) for k in (0, 1)] for row in rows)
+            upper, lower = (self.dealt(self.swapped(pair, self.lane & 2), 1, 4) for pair in pairs)
             return [upper[0], lower[0], upper[1], lower[1]]
         words = []
         for start in (depth, depth + CHUNK):
@@ -81,7 +82,7 @@ class FactorWords:
         lane = self.lane
         line = (lane & 16) + (lane & 6) * 2 + ((lane >> 2 ^ lane >> 1) & 2) + (lane & 1)
         squares = self.b.call(matrices.ldmatrix(4, True), places=[view.place(top, depth, 0, line)])
-        selectors = [(lane & 2) * 0x2222 ^ even_or_odd for even_or_odd in (0x6420, 0x7531)]
+        selectors = [(lane & 2) * 0x2222 ^ (lane >> 4) * 0x1111 ^ even_or_odd for even_or_odd in (0x6420, 0x7531)]
         return [self.dealt([self.permuted(squares[k : k + 2], one) for one in selectors], 4, 8) for k in (0, 2)]
 
     def word(self, elements: Sequence[ir.Value]) -> ir.Value:
@@ -100,27 +101,26 @@ class FactorWords:
         return self.b.apply(BYTE_PERM, *words, selector.value)
 
     def dealt(self, words: Sequence[ir.Value], apart: int, count: int) -> list[ir.Value]:
-        """Of `count` lanes so far `apart`, number `n` has words `2n` and `2n + 1`, and gets `n` and `count + n`."""
+        """Of `count` lanes so far `apart`, number `n` has words `2n` and `2n + 1`, and gets `n` and `count + n`.
+
+        Those in the second half give theirs in the other order.
+        """
         number, half = self.lane // apart % count, count // 2
         source = self.lane + ((number >> 1) + (number & 1) * half - number) * apart
-        return self.traded(words, number & half, (source, source ^ half * apart), number & 1)
+        return self.swapped(self.shuffled(words, (source, source ^ half * apart)), number & 1)
 
     def gathered(self, words: Sequence[ir.Value]) -> list[ir.Value]:
-        """The reverse of `dealt`, among four neighbours."""
+        """Of four neighbours, number `n` has words `n` and `4 + n`, and gets `2n` and `2n + 1`."""
         lane = self.lane
         source = (lane & -4) + (lane & 1) * 2 + (lane >> 1 & 1)
-        return self.traded(words, lane & 1, (source, source ^ 1), lane & 2)
+        return self.swapped(self.shuffled(self.swapped(words, lane & 1), (source, source ^ 1)), lane & 2)
 
-    def traded(
-        self, words: Sequence[ir.Value], before: Integer, sources: Sequence[Integer], after: Integer
-    ) -> list[ir.Value]:
-        """Two shuffles. A lane swaps its words `before` and `after` them, where those are not 0."""
-        b = self.b
+    def swapped(self, words: Sequence[ir.Value], flag: Integer) -> list[ir.Value]:
+        """In the lanes where the flag is not 0."""
+        return [self.b.select(flag.to(Scalar.BOOL).value, words[1 - k], words[k]) for k in (0, 1)]
 
-        def swapped(pair: Sequence[ir.Value], flag: Integer) -> list[ir.Value]:
-            return [b.select(flag.to(Scalar.BOOL).value, pair[1 - k], pair[k]) for k in (0, 1)]
-
-        results = [b.variable(Scalar.U32) for _ in sources]
-        for result, word, source in zip(results, swapped(words, before), sources, strict=True):
+    def shuffled(self, words: Sequence[ir.Value], sources: Sequence[Integer]) -> list[ir.Var]:
+        b, results = self.b, [self.b.variable(Scalar.U32) for _ in words]
+        for result, word, source in zip(results, words, sources, strict=True):
             b.emit(ir.Collective(result, "shuffle", "warp", (word, source.to(Scalar.I32).value), b.span))
-        return swapped(results, after)
+        return results
