@@ -9,7 +9,7 @@ from __future__ import annotations
 from typing import Literal, TypeAlias
 
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.ir.layouts import SWIZZLE_PERIOD, Role
+from oxide.compiler.ir.layouts import SWIZZLE_PERIOD, RegisterLayout, Role
 from oxide.compiler.ir.nodes import _node
 from oxide.compiler.types import Scalar
 from oxide.tuples import NamedTuple
@@ -153,6 +153,23 @@ class ClipTile(ir.TileStatement):
     """
 
     tile: StagedTile
+
+
+@_node
+class BulkStore(ir.TileStatement):
+    """The statements from one that has operands to the next that has none store a tile, which TMA may do instead.
+
+    The operands are an `Origin`, and then the thread's elements. Its `has_plane` is false where TMA would reach other
+    elements than those statements do.
+    """
+
+    slot: TileSlot
+    layout: RegisterLayout
+
+    @property
+    def origin(self) -> Origin:
+        has_plane, *plane, top, left = self.operands[: 1 + len(self.slot.axes)]
+        return Origin(has_plane, tuple(plane), top, left)
 
 
 @_node

@@ -42,9 +42,7 @@ class WindowCopy:
         outer = tuple(axis for axis in reversed(range(rank - 2)) if axis not in self.order.repeating)
         box = (layout.width, layout.lines // blocks) + (1,) * len(outer)
         plan = BoxPlan(tuple(self.axes[axis] for axis in axes + outer), box, layout.swizzle)
-        tensor = b.input(
-            ir.Source("tensor_map", self.parameter, b.maps.setdefault((self.parameter, plan), len(b.maps)))
-        )
+        tensor = b.tensor_map(self.parameter, plan)
         share = Integer(b, b.block_rank() if blocks > 1 else ir.ZERO) * box[1]
         # A box that is too far out for an i32 moves to another place that is wholly outside every array.
         line, place = (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.layouts import CHUNK
-from oxide.compiler.ir.tiles import PipelineStep, TileSlot
+from oxide.compiler.ir.tiles import BulkStore, PipelineStep, TileSlot
 from oxide.compiler.launch import LaunchFacts, Layout
 from oxide.compiler.operations.tiles import MIN_ARCH
 from oxide.tuples import NamedTuple
@@ -27,6 +27,8 @@ class ArrayOrder(NamedTuple):
     """A tensor map can describe it."""
     repeating: tuple[int, ...] = ()
     """The leading axes along which all the planes are the same memory, which a tensor map cannot say."""
+    storable: bool = False
+    """It is written, and TMA can do that: its rows are its lines, and they end on whole chunks."""
 
 
 class ArrayPlanes(NamedTuple):
@@ -44,15 +46,17 @@ class ArrayPlanes(NamedTuple):
     def order(self, layout: Layout) -> ArrayOrder:
         shape, strides = ([sizes[axis] for axis in self.axes] for sizes in (layout.shape, layout.strides))
         order = _order(Layout(tuple(shape), tuple(strides), layout.alignment), self.array.element.size)
-        return self.allowing(order)
+        return self.allowing(order, shape[-1] * self.array.element.size % CHUNK == 0)
 
-    def allowing(self, order: ArrayOrder) -> ArrayOrder:
+    def allowing(self, order: ArrayOrder, ends_on_a_chunk: bool = True) -> ArrayOrder:
         """What is left of an order, given the steps."""
         chunked = order.chunked and self.steps[not order.by_columns] == 1
         dimensions = len(self.axes) - len(order.repeating)
-        return order._replace(
-            chunked=chunked, mappable=order.mappable and self.steps == (1, 1) and dimensions <= _MOST_DIMENSIONS
-        )
+        mappable = order.mappable and self.steps == (1, 1) and dimensions <= _MOST_DIMENSIONS
+        if self.array.access != "read":
+            # Nothing else matters of it, and must not make another variant.
+            return ArrayOrder(storable=mappable and ends_on_a_chunk and not (order.by_columns or order.repeating))
+        return order._replace(chunked=chunked, mappable=mappable)
 
 
 class TileTarget(NamedTuple):
@@ -68,7 +72,8 @@ class WindowSources:
     def __init__(self, kernel: ir.Function) -> None:
         statements = list(ir.walk(kernel.body))
         steps = [node for node in statements if isinstance(node, PipelineStep)]
-        slots = (slot for step in steps for slot in step.pipeline.slots if slot.array)
+        slots = [slot for step in steps for slot in step.pipeline.slots if slot.array]
+        slots += (node.slot for node in statements if isinstance(node, BulkStore))
         self._planes = {planes: planes.array.parameter or 0 for planes in map(ArrayPlanes.of, slots)}
         indexed = {place.array for node in statements for place in ir.places(node)}
         self._only_windows = [parameter for planes, parameter in self._planes.items() if planes.array not in indexed]

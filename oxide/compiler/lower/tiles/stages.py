@@ -51,6 +51,9 @@ class TileEmitter(Emitter):
     def input(self, source: ir.Source) -> ir.Var:
         return self.inputs.setdefault(source, ir.Var(Scalar.U64))
 
+    def tensor_map(self, parameter: int, plan: BoxPlan) -> ir.Var:
+        return self.input(ir.Source("tensor_map", parameter, self.maps.setdefault((parameter, plan), len(self.maps))))
+
     def shared(self, element: Scalar, length: int, start: int = 0) -> ir.Array:
         """So many bytes after the start of the stages."""
         plain = self.dense("stages", "shared", element, (length,))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import cast
@@ -23,6 +24,7 @@ from oxide.compiler.lower.tiles.products import TileProduct, suits_wgmma
 from oxide.compiler.lower.tiles.registers import TileRegisters
 from oxide.compiler.lower.tiles.sources import TileTarget
 from oxide.compiler.lower.tiles.stages import HOPPER, TileEmitter
+from oxide.compiler.lower.tiles.stores import BulkStores
 from oxide.compiler.operations.matrices import wgmma_wait
 from oxide.compiler.operations.roles import forget
 from oxide.compiler.operations.tiles import MMA, PIPELINE, pin
@@ -33,6 +35,9 @@ def lower_tiles(kernel: ir.Function, plan: Plan, target: TileTarget) -> tuple[ir
     """The kernel with no tile left in it, its plan, and the tensor maps that it takes. Its block may have grown."""
     lowering = _TileLowering(kernel, target)
     b, body = lowering.b, lowering.body(kernel.body)
+    with b.into([]) as ending:
+        lowering.stores.finish()
+    body += freeze(ending)
     if lowering.producer and kernel.block:
         originals = producers.with_producer(b, lowering.producer, lowering.rotations, body)
         narrow, plain = ({new for new, old in originals.items() if old in known} for known in (plan.narrow, plan.plain))
@@ -63,6 +68,7 @@ class _TileLowering(TileRegisters):
         loaded = {tile.pipeline for node in statements if self.loads(node) for tile in tiles.staged(node)}
         unmapped = {step.pipeline for step in steps if not self.suits_tma(step)}
         self.producer = None if unmapped else self.plan_producer(kernel)
+        self.stores = BulkStores(b, kernel, self.divisors, bool(self.producer) and (kernel.min_blocks or 1) == 1)
         self.rotations = producers.rotations(b, kernel, self.producer, loaded) if self.producer else {}
         self.protocols: Mapping[tiles.Pipeline, CommitGroups | Mbarriers | producers.Rotation] = self.rotations or {
             pipeline: CommitGroups(b, self.is_aligned)
@@ -111,8 +117,15 @@ class _TileLowering(TileRegisters):
         b, flights = self.b, asynchrony.Flights(self)
         postponed = dict[ir.Statement, list[tiles.PipelineStep]]()
         with b.into([]) as code:
-            for position, original in enumerate(body):
-                if isinstance(original, tiles.PipelineStep) and (
+            numbered = enumerate(body)
+            for position, original in numbered:
+                if isinstance(original, tiles.BulkStore):
+                    flights.land()
+                    own = itertools.takewhile(
+                        lambda node: not isinstance(node, tiles.BulkStore), (x for _, x in numbered)
+                    )
+                    self.store(original, tuple(own))
+                elif isinstance(original, tiles.PipelineStep) and (
                     host := self.host(original, body[position + 1 :], carried)
                 ):
                     postponed.setdefault(host, []).append(original)
@@ -150,6 +163,8 @@ class _TileLowering(TileRegisters):
             case ir.TileStatement():
                 with b.at(node.span):
                     return clip(b, node) if isinstance(node, tiles.ClipTile) else self.move(node)
+            case ir.Collective(op="converge"):
+                self.stores.at_converge(original)
             case ir.Let(op="cast"):
                 self.casts[node.result] = node.operands[0]
             case ir.Jump():
@@ -159,6 +174,22 @@ class _TileLowering(TileRegisters):
             case ir.Block():
                 node = replace(node, label=self.label(node.label))
         b.emit(with_bodies(node, self.body))
+
+    def store(self, original: tiles.BulkStore, own: ir.Body) -> None:
+        """`own` is the threads' own way to store the tile. Later code may use some of the values that it computes."""
+        b, node = self.b, cast(tiles.BulkStore, self.with_registers(original))
+        if original not in self.stores.chosen:
+            b.code += self.body(own)
+            return
+        code, inside = UseDef(own), asynchrony.uses(ir.walk(own))
+        shared = [result for one in own for result in ir.results(one) if self.uses[result] > inside[result]]
+        needed = code.slice(shared, ir.operands).statements
+        b.code += self.body(tuple(one for one in own if one in needed))
+        with b.at(node.span):
+            go = self.stores.can_go(original, node)
+            with b.when(go) as otherwise:
+                self.stores.send(node, node.operands[-node.layout.size :], self.casts)
+            otherwise += () if go == ir.TRUE else self.body(tuple(one for one in own if one not in needed))
 
     def with_registers(self, node: ir.Statement) -> ir.Statement:
         return with_operands(node, lambda value: self.renamed.get(value, value))

@@ -17,6 +17,7 @@ from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.loops import Fleeting
 from oxide.compiler.frontend.primitives.tiles import kinds
+from oxide.compiler.frontend.primitives.tiles.bulk import OPEN_PIPELINE
 from oxide.compiler.frontend.primitives.tiles.kinds import TileKind, TileShape, known
 from oxide.compiler.frontend.primitives.tiles.windows import Sliding, WindowPath
 from oxide.compiler.frontend.promotion import as_index, present
@@ -29,7 +30,6 @@ from oxide.compiler.types import Scalar
 from oxide.lang import tiles
 
 _MOST_STAGES, _MOST_WINDOWS = 16, 4
-_OPEN = "the innermost open pipeline"
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Staged(Fleeting, TileKind):
 
 
 def _innermost(b: Builder) -> Pipeline | None:
-    entry = b.memo.get(_OPEN)
+    entry = b.memo.get(OPEN_PIPELINE)
     return entry.object if isinstance(entry, Static) and isinstance(entry.object, Pipeline) else None
 
 
@@ -91,7 +91,7 @@ class _PipelineLoop:
         if self.stages > 1:
             with b.counting(ir.ZERO, integer(self.stages - 1).value, ir.ONE, unroll=1) as early:
                 self.fill(early)
-        b.memo[_OPEN] = Static(self.pipeline)
+        b.memo[OPEN_PIPELINE] = Static(self.pipeline)
 
     def item(self, iteration: ir.Value) -> Value:
         b = self.b
@@ -115,7 +115,7 @@ class _PipelineLoop:
 
     def leave(self) -> None:
         b = self.b
-        b.memo[_OPEN] = Static(self.pipeline.outer)
+        b.memo[OPEN_PIPELINE] = Static(self.pipeline.outer)
         kinds.together(b, [])
         b.emit(ir.Load(begun := b.variable(Scalar.I64), self.begun, b.span))
         self.step("close", begun)

@@ -62,7 +62,7 @@ class _Schedule:
         first, within = number // band * self.group, number % band
         height = _clamped(Integer(b, b.index_op("min", (sizes[0] - first).value, self.group.value)), 1, _MOST_TILES)
         row = _clamped(first + within % height, 0, _MOST_ROWS) * self.together + self.block % self.together
-        column = within // height
+        column = _clamped(within // height, 0, _MOST_TILES)
         known = [x.value for x in (*sizes[1:], *self.shape, self.across, self.group)]
         kinds.together(b, known)
         where = [x.value for x in (*lead, row, column)]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from oxide.compiler.frontend import arrays, elements, merging, views
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
-from oxide.compiler.frontend.primitives.tiles import conversions, kinds
+from oxide.compiler.frontend.primitives.tiles import bulk, conversions, kinds
 from oxide.compiler.frontend.primitives.tiles.kinds import RegisterTile, TileShape, known
 from oxide.compiler.frontend.promotion import as_index, present
 from oxide.compiler.frontend.registry import primitive
@@ -117,11 +117,14 @@ class _Transfer:
     def register(self, number: ir.Value | int) -> ir.Place:
         return _at(self.registers, number)
 
-    def hold(self, source: RegisterTile) -> None:
-        """Put a tile in the registers, converted as a store converts."""
+    def stored(self, source: RegisterTile) -> list[ir.Value]:
+        """The thread's elements of a tile, converted as a store converts."""
         b, where = self.b, self.where
-        values = [x for n in source.numbers(b) for x in elements.scalars(b, n, where.element, f"`{where.array.name}`")]
-        for number, value in enumerate(_converted(b, values, source.shape.layout(b), self.layout)):
+        return [x for n in source.numbers(b) for x in elements.scalars(b, n, where.element, f"`{where.array.name}`")]
+
+    def hold(self, values: Sequence[ir.Value]) -> None:
+        b = self.b
+        for number, value in enumerate(_converted(b, values, self.shape.layout(b), self.layout)):
             b.emit(ir.Store(self.register(number), value, b.span))
 
     def is_wanted(self, number: Integer) -> ir.Value:
@@ -246,8 +249,11 @@ def _store(frame: Frame, array: Value, origin: Value, tile: Value, *, mask: Valu
     where, source = area(b, array, origin, "tiles.store", writing=True), kinds.in_registers(b, tile, "tiles.store")
     kinds.together(b, [*where.leaves, source.mark])
     transfer = _Transfer(b, where, source.shape, "tiles.store", mask)
-    transfer.hold(source)
-    transfer.visit(lambda memory, register: _copy(b, memory, register, where.element), once=True)
+    values = transfer.stored(source)
+    offer = bulk.offered(b, where.view, where.exists, where.origin, source.shape, values)
+    with offer if is_none(mask) else contextlib.nullcontext():
+        transfer.hold(values)
+        transfer.visit(lambda memory, register: _copy(b, memory, register, where.element), once=True)
     return NONE
 
 
@@ -264,7 +270,7 @@ def _atomic_add(frame: Frame, array: Value, origin: Value, tile: Value, *, mask:
         raise b.error("oxide-type", message, f"use an array of one of {', '.join(map(str, _ADDABLE))}")
     kinds.together(b, [*where.leaves, source.mark])
     transfer = _Transfer(b, where, source.shape, what, mask, adds=True)
-    transfer.hold(source)
+    transfer.hold(transfer.stored(source))
 
     def add(memory: ir.Place, register: ir.Place) -> None:
         b.emit(ir.Load(value := b.variable(where.element), register, b.span))
