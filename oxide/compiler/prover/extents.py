@@ -43,8 +43,8 @@ def with_least_grid(
         return scenario._replace(block=block, values=(*scenario.values, *sizes.items()))
 
     def restated(found: Conflict, sizes: dict[ir.Source, int]) -> Conflict:
-        shape = {quantity: n for quantity, n in race.launch if quantity[0] == "block"}
-        return found._replace(launch=tuple({**shape, **sizes, **dict(found.launch)}.items()))
+        shape = [(quantity, n) for quantity, n in race.launch if quantity[0] == "block"]
+        return found._replace(launch=tuple(dict([*shape, *sizes.items(), *found.launch]).items()))
 
     found, sizes = race, {ir.Source._make(quantity): n for quantity, n in race.launch if quantity in steering}
     axis = overrun.axis if overrun else max(range(3), key=lambda axis: reach(race, axis))
@@ -53,7 +53,7 @@ def with_least_grid(
         usual = dict.fromkeys(sizes, _BLOCKS_IN_A_ROW * (block[axis] or 1))
         if (other := refusal_in(kernel, with_sizes(usual))) and not other.doubt and is_alike(other):
             found, sizes = restated(other, usual), usual
-            axis = overrun.axis if overrun else max(range(3), key=lambda axis: reach(other, axis))
+            axis = overrun.axis if overrun else max(range(3), key=lambda axis: reach(found, axis))
     # With the grid's own size in the address, a smaller grid may race where a larger one does not.
     read = (node.operands[0] for node in deciding if isinstance(node, ir.Let) and node.op == "grid_dim")
     if any(isinstance(x, ir.Const) and x.value == axis for x in read):

@@ -19,7 +19,7 @@ from oxide.compiler.prover import samples
 from oxide.compiler.prover.addresses import LEAST_GRID
 from oxide.compiler.prover.dependence import Influences
 from oxide.compiler.prover.lockstep import Excerpt, Launch, Lockstep, OutOfSteps
-from oxide.compiler.prover.relevance import Touch
+from oxide.compiler.prover.relevance import Touch, sums
 from oxide.compiler.prover.samples import Filling
 from oxide.compiler.prover.verdicts import Conflict, Quantity, Scenario
 
@@ -27,7 +27,7 @@ _BUDGET = 200_000
 _STEPS_PER_RUN = 200
 _MOST_LAUNCHES, _MOST_FILLINGS = 6, 40
 _FEW_THREADS, _MANY_THREADS = 64, 8192
-_VOTES = ("ballot", "all", "any", "sync_count", "sync_and", "sync_or")
+_VOTES = ("ballot", "sync_count")
 
 
 class Exhibit(NamedTuple):
@@ -69,7 +69,9 @@ def _is_free(node: ir.Statement) -> bool:
         return node.op in _VOTES
     if isinstance(node, ir.Call):
         return node.op.brings_data
-    return node.op == "add" if isinstance(node, ir.Atomic) else isinstance(node, ir.Load | ir.Reduce | ir.Scan)
+    if isinstance(node, ir.Reduce | ir.Scan):
+        return sums(node)
+    return node.op == "add" if isinstance(node, ir.Atomic) else isinstance(node, ir.Load)
 
 
 @np.errstate(all="ignore")

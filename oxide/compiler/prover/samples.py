@@ -6,7 +6,7 @@ import itertools
 import math
 import operator
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 
 import numpy as np
 
@@ -167,7 +167,7 @@ class Filling:
             ends = [math.inf, -math.inf, math.nan, 1e30, -1e30] if kind.is_float else [kind.low, kind.high, 0, 1]
             values = np.array(ends, float if kind.is_float else kind.dtype)[noise % len(ends)]
         else:
-            values = {
+            makers: dict[str, Callable[[], Vector]] = {
                 "zeros": lambda: iota * 0,
                 "ones": lambda: iota * 0 + 1,
                 "iota": lambda: iota,
@@ -176,7 +176,8 @@ class Filling:
                 "negative": lambda: iota * 0 - 1,
                 "large": lambda: noise % 1000,
                 "fractions": lambda: noise % 16 / 16 if kind.is_float else noise,
-            }[pattern]()
+            }
+            values = makers[pattern]()
         return lanes.exact(evaluate.convert_array(kind, values))
 
 
@@ -184,7 +185,7 @@ def _claimed(claim: str, variant: int, iota: Vector, noise: Vector, kind: Scalar
     """Contents of which a claim holds. They may be too great for the type, if a shorter array's would not be."""
     if claim == "offsets":
         step = (1, 2, 0, 3, 40)[variant % 5]
-        return np.minimum(iota * step + noise % (step + 1) * (variant > 2), min(kind.high, Scalar.I64.high))
+        return np.asarray(np.minimum(iota * step + noise % (step + 1) * (variant > 2), min(kind.high, Scalar.I64.high)))
     values: Vector = (iota, iota ^ 1, 2 * iota, iota ^ 31, iota + 1)[variant % 5]
     return np.where((variant >= 5) & (kind.low < 0) & (noise % 2 == 0), -1, values)
 

@@ -188,7 +188,7 @@ class _TileLowering(TileRegisters):
         with b.at(node.span):
             go = self.stores.can_go(original, node)
             with b.when(go) as otherwise:
-                self.stores.send(node, node.operands[-node.layout.size :], self.casts)
+                self.stores.send(node, self.casts, self.stores.follows_threads(node, own, go))
             otherwise += () if go == ir.TRUE else self.body(tuple(one for one in own if one not in needed))
 
     def with_registers(self, node: ir.Statement) -> ir.Statement:

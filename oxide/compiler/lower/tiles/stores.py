@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from oxide.compiler.analysis import ranges
+from oxide.compiler.analysis.dependence import written
 from oxide.compiler.analysis.divisibility import Divisibility
 from oxide.compiler.analysis.flow import Flow
 from oxide.compiler.ir import nodes as ir
@@ -112,6 +113,7 @@ class BulkStores:
             return
         self._start, b.stage_bytes = b.stage_bytes, b.stage_bytes + self._buffers * self._warps * _BUFFER
         self._intervals = ranges.in_any_launch(kernel).values
+        self._writes = [node for node in statements if written([node])]
         self._may_fault = any(isinstance(node, ir.Check) for node in statements)
         self._syncs = any(ir.is_sync(node) and node.group == "block" for node in statements)
 
@@ -147,7 +149,12 @@ class BulkStores:
         b.emit(ir.Collective(anyone, "any", "warp", (b.apply(fault_log.HAS_FAULTED),), b.span))
         return b.test("and", go, b.test("not", anyone))
 
-    def send(self, node: BulkStore, values: Sequence[ir.Value], casts: Mapping[ir.Value, ir.Value]) -> None:
+    def follows_threads(self, node: BulkStore, own: ir.Body, go: ir.Value) -> bool:
+        """Whether a thread's own store to the array may come before it, which takes a fence for global memory."""
+        others = set(self._writes).difference(ir.walk(own) if go == ir.TRUE else ())
+        return node.slot.array in written(list(others))
+
+    def send(self, node: BulkStore, casts: Mapping[ir.Value, ir.Value], fenced: bool) -> None:
         b, slot, layout, (_, plane, top, left) = self.b, node.slot, node.layout, node.origin
         assert slot.array is not None and slot.array.parameter is not None
         panel = SharedLayout(FRAGMENT_ROWS, _width(layout), slot.element.size)
@@ -159,7 +166,7 @@ class BulkStores:
         row, column = next(near) + down, next(near) + across
         outer = [b.cast(index, Scalar.I32) for index in reversed(plane)]
         target = ir.Place(slot.array, (ir.ZERO,) * len(slot.axes), 0, ir.TRUE)
-        held = dict(zip(layout.offsets, values, strict=True))
+        held = dict(zip(layout.offsets, node.operands[-layout.size :], strict=True))
         bands = sorted({offset[0] for offset in held if offset[0] % FRAGMENT_ROWS == 0})
         pieces = [(band, first) for band in bands for first in range(0, _width(layout), panel.width)]
         for number, (band, first) in enumerate(pieces):
@@ -170,7 +177,7 @@ class BulkStores:
                 b.sync("warp")
             part = {(r - band, c - first): value for (r, c), value in held.items()}
             self._stage(panel, start, part, casts)
-            b.call(barriers.fence_proxy_async("all" if self._drains and number == 0 else "shared"))
+            b.call(barriers.fence_proxy_async("all" if fenced and number == 0 else "shared"))
             b.sync("warp")
             with b.when(b.cast(b.apply(barriers.ELECT), Scalar.BOOL)):
                 corner = (column + first).value, (row + band).value, *outer
