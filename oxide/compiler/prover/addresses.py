@@ -45,7 +45,7 @@ def differing(refusal: Conflict) -> set[Axis]:
     return {axis for axis, (a, b) in zip(axes, places, strict=False) if a != b}
 
 
-class Address:
+class AddressParts:
     """That of one of a refusal's accesses."""
 
     def __init__(self, depends: Influences, access: Touch, refusal: Conflict) -> None:

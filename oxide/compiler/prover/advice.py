@@ -13,7 +13,7 @@ from collections.abc import Iterator
 
 from oxide.compiler.frontend.elements import adds_by_parts
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.prover.addresses import LEAST_GRID, Address, Overrun, differing
+from oxide.compiler.prover.addresses import LEAST_GRID, AddressParts, Overrun, differing
 from oxide.compiler.prover.dependence import Axis, Influences
 from oxide.compiler.prover.relevance import Touch, is_barrier, narrowest_scope, writes
 from oxide.compiler.prover.verdicts import Conflict, Scenario
@@ -101,7 +101,7 @@ class Advice:
         self._lone = store if first is second or (read_first and self._depends.updates(store)) else None
         axes = [(index, axis) for index in _INDICES for axis in range(3)]
         self._differing = differing(refusal)
-        self._address = Address(self._depends, self._lone or (store if writes(store) else load), refusal)
+        self._address = AddressParts(self._depends, self._lone or (store if writes(store) else load), refusal)
         self._spread = [axis for axis, n in zip(axes, scenario.block + scenario.grid, strict=True) if n != 1]
         """The axes along which the launch may have several threads or blocks."""
         self._barriers = [node for node in ir.walk(kernel.body) if is_barrier(node)]

@@ -34,7 +34,7 @@ class _Fact(NamedTuple):
     """The one to cancel."""
 
 
-class Bounds:
+class StatedBounds:
     def __init__(self, formula: Term, charge: Callable[[int], None]) -> None:
         """`charge` is told of each step."""
         self._formula, self._charge, self._steps = formula, charge, 0

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from oxide.compiler.prover import arithmetic, elimination, products, terms
-from oxide.compiler.prover.bounds import Bounds
+from oxide.compiler.prover.bounds import StatedBounds
 from oxide.compiler.prover.terms import FALSE, Term, all_of, conjuncts, equal
 
 _MOST_ROUNDS = 32
@@ -18,7 +18,7 @@ _WORK_PER_TERM = 60
 _WORK_PER_STEP = 80
 
 
-class Case(NamedTuple):
+class DigitCase(NamedTuple):
     """A condition under which an atom is simpler."""
 
     condition: Term
@@ -33,14 +33,14 @@ def simplified(formula: Term, charge: Callable[[int], None]) -> Term:
         formula = elimination.simplify(_settled(formula), lambda count: charge(count * _WORK_PER_TERM))
         if formula is FALSE:
             break
-        bounds = Bounds(formula, lambda steps: charge(steps * _WORK_PER_STEP))
+        bounds = StatedBounds(formula, lambda steps: charge(steps * _WORK_PER_STEP))
         if not (changed := next((found for found in _steps(formula, bounds) if found is not formula), None)):
             break
         formula = changed
     return formula
 
 
-def _steps(formula: Term, bounds: Bounds) -> Iterator[Term]:
+def _steps(formula: Term, bounds: StatedBounds) -> Iterator[Term]:
     """What the formula may become next, the most promising first. Each is the formula itself if nothing is learnt."""
     tests = conjuncts(formula)
     unsettled = (case.condition for case in cases(formula) if not set(tests).issuperset(conjuncts(case.condition)))
@@ -57,7 +57,7 @@ def _is_short(test: Term) -> bool:
     return test is FALSE or (test.op == "eq" and sum(len(terms.factors(x)) for x in terms.monomials(test.args[0])) <= 2)
 
 
-def _by_digits(test: Term, bounds: Bounds) -> Term:
+def _by_digits(test: Term, bounds: StatedBounds) -> Term:
     """A comparison of `stride * rows + rest` with 0, as comparisons of its parts, if `rest` is within a stride.
 
     With `abs(rest) < stride`, the sum is 0 exactly if `rows` and `rest` both are. With `0 < rest <= stride`, it is at
@@ -84,14 +84,14 @@ def _by_digits(test: Term, bounds: Bounds) -> Term:
     return test & all_of(weaker)
 
 
-def _multiple(stride: Term, rest: Term, bounds: Bounds) -> Term | None:
+def _multiple(stride: Term, rest: Term, bounds: StatedBounds) -> Term | None:
     """A multiple of a positive stride that a polynomial subtracts: a power of two that is over half of another."""
     powers = (part * -factor for part, factor in terms.monomials(rest).items() if arithmetic.is_power(part * -factor))
     found = (power for power in powers if not power.is_const and bounds.imply((stride > 0) & (power * 2 > stride)))
     return next(found, None) if arithmetic.is_power(stride) else None
 
 
-def cases(formula: Term) -> Iterator[Case]:
+def cases(formula: Term) -> Iterator[DigitCase]:
     """The conditions that would simplify an atom of an equation, of a product or of a division by an unknown."""
     found = list(terms.subterms([formula]))
     roots = [test for test in conjuncts(formula) if test.op == "eq"]
@@ -101,15 +101,15 @@ def cases(formula: Term) -> Iterator[Case]:
         a, b = atom.args[0], atom.args[-1]
         match atom.op:
             case "floordiv" | "mod" if not b.is_const:
-                yield from (Case(b > 0, atom, None), Case(b < 0, atom, None))
+                yield from (DigitCase(b > 0, atom, None), DigitCase(b < 0, atom, None))
             case "wrap":
-                yield Case((a >= atom.low) & (a <= atom.high), atom, 0)
+                yield DigitCase((a >= atom.low) & (a <= atom.high), atom, 0)
             case "unsigned":
-                yield Case(a >= 0, atom, 0)
+                yield DigitCase(a >= 0, atom, 0)
             case "ite":
-                yield from (Case(a, atom, 1), Case(~a, atom, 2))
+                yield from (DigitCase(a, atom, 1), DigitCase(~a, atom, 2))
             case "min":
-                yield from (Case(a <= b, atom, 0), Case(a > b, atom, 1))
+                yield from (DigitCase(a <= b, atom, 0), DigitCase(a > b, atom, 1))
 
 
 def _settled(formula: Term) -> Term:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from oxide.compiler.analysis.grids import without_grid
 from oxide.compiler.ir import nodes as ir
-from oxide.compiler.prover.addresses import LEAST_GRID, Address
+from oxide.compiler.prover.addresses import LEAST_GRID, AddressParts
 from oxide.compiler.prover.dependence import Influences
 from oxide.compiler.prover.relevance import Touch
 from oxide.compiler.prover.verdicts import Conflict, Scenario
@@ -29,7 +29,7 @@ def with_least_grid(
     if any(isinstance(node, Touch) for node in depends.sources(x for access in pair for x in access.place.selectors)):
         return race
     deciding, variables = depends.deciding(pair)
-    overrun = Address(depends, pair[0], race).overrun()
+    overrun = AddressParts(depends, pair[0], race).overrun()
     steering = {source for x, source in kernel.inputs if x in variables}
     block = tuple(dict(race.launch).get(("block", -1, axis), n) for axis, n in enumerate(scenario.block))
 

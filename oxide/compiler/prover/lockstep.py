@@ -110,7 +110,7 @@ class Excerpt:
         return self._bodies[id(body)]
 
 
-class Launch(NamedTuple):
+class TrialLaunch(NamedTuple):
     block: tuple[int, ...]
     grid: tuple[int, ...]
     inputs: Mapping[ir.Var, evaluate.Number]
@@ -120,7 +120,7 @@ class Lockstep:
     """One run. `blocks` lists whole clusters, each in the order of its ranks."""
 
     def __init__(
-        self, excerpt: Excerpt, launch: Launch, blocks: Sequence[tuple[int, ...]], contents: Contents, steps: int
+        self, excerpt: Excerpt, launch: TrialLaunch, blocks: Sequence[tuple[int, ...]], contents: Contents, steps: int
     ) -> None:
         self.steps = steps
         self.given: set[ir.Statement] = set()

@@ -18,7 +18,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.prover import samples
 from oxide.compiler.prover.addresses import LEAST_GRID
 from oxide.compiler.prover.dependence import Influences
-from oxide.compiler.prover.lockstep import Excerpt, Launch, Lockstep, OutOfSteps
+from oxide.compiler.prover.lockstep import Excerpt, Lockstep, OutOfSteps, TrialLaunch
 from oxide.compiler.prover.relevance import Touch, sums
 from oxide.compiler.prover.samples import Filling
 from oxide.compiler.prover.verdicts import Conflict, Quantity, Scenario
@@ -34,7 +34,7 @@ class Exhibit(NamedTuple):
     """A race, and the run that has it."""
 
     race: Conflict
-    launch: Launch
+    launch: TrialLaunch
     filling: Filling
 
 
@@ -125,7 +125,7 @@ def _schedule(launches: int) -> Iterator[tuple[int, int, int]]:
 
 
 def _explained(
-    race: Conflict, scenario: Scenario, launch: Launch, run: Lockstep, depends: Influences, kernel: ir.Function
+    race: Conflict, scenario: Scenario, launch: TrialLaunch, run: Lockstep, depends: Influences, kernel: ir.Function
 ) -> Conflict:
     """With the sizes that the scenario left open and the data, as far as either bears on the two accesses."""
     pair = [node for side in (race.first, race.second) if isinstance(node := depends.statements[side.statement], Touch)]

@@ -15,7 +15,7 @@ from oxide.compiler.ir import evaluate
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.prover import lanes
 from oxide.compiler.prover.lanes import Lanes, Vector
-from oxide.compiler.prover.lockstep import Launch
+from oxide.compiler.prover.lockstep import TrialLaunch
 from oxide.compiler.prover.verdicts import Conflict, Quantity, Scenario
 from oxide.compiler.types import Scalar
 from oxide.target import MAX_BLOCK, MAX_GRID, MAX_THREADS
@@ -36,7 +36,7 @@ def constants(statements: Iterable[ir.Statement]) -> list[evaluate.Number]:
 
 def admitted(
     kernel: ir.Function, scenario: Scenario, block: Sequence[int], grid: Sequence[int], sizes: Mapping[Quantity, int]
-) -> Launch | None:
+) -> TrialLaunch | None:
     """The launch, if the scenario holds it and the kernel admits it. A declared grid takes the place of `grid`."""
     sizes = {**sizes, **dict(scenario.values)}
     inputs = {x: evaluate.convert(x.type, sizes.get(source, ROOMY)) for x, source in kernel.inputs}
@@ -57,7 +57,7 @@ def admitted(
     fits = fits and not any(n % size for n, size in zip(grid, kernel.cluster or (), strict=False))
     threads = math.prod(block)
     fits = fits and threads <= MAX_THREADS and threads % scenario.multiple == 0
-    return Launch(tuple(block), tuple(grid), inputs) if fits else None
+    return TrialLaunch(tuple(block), tuple(grid), inputs) if fits else None
 
 
 def launches(
@@ -66,7 +66,7 @@ def launches(
     refusal: Conflict,
     steering: Set[ir.Var],
     compared: Sequence[evaluate.Number],
-) -> Iterator[Launch]:
+) -> Iterator[TrialLaunch]:
     """The counterexample's, and other small ones. `steering` has the inputs that bear on more than checks."""
     chosen, draw = dict(refusal.launch if refusal.first.block else ()), random.Random(0)
     required = {x for node in ir.walk(kernel.preamble) for x in ir.operands(node)}
@@ -108,7 +108,7 @@ def launches(
             yield launch
 
 
-def clusters(kernel: ir.Function, launch: Launch, refusal: Conflict, threads: int) -> list[tuple[int, ...]]:
+def clusters(kernel: ir.Function, launch: TrialLaunch, refusal: Conflict, threads: int) -> list[tuple[int, ...]]:
     """The blocks of the counterexample's clusters, and of others from both ends of the grid up to about `threads`."""
     shape = kernel.cluster or (1, 1, 1)
     counts = [n // size for n, size in zip(launch.grid, shape, strict=True)]
@@ -137,7 +137,7 @@ class Filling:
     def __init__(self, number: int, compared: Sequence[evaluate.Number]) -> None:
         self._number, self._compared = number, compared or [2]
 
-    def scalars(self, launch: Launch) -> Launch:
+    def scalars(self, launch: TrialLaunch) -> TrialLaunch:
         """Floats that are passed by value count as contents."""
         draw, plain = random.Random(self._number), self._number < len(_FLOATS)
         floats = {

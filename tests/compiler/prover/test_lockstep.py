@@ -5,7 +5,7 @@ import pytest
 
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.prover import lanes
-from oxide.compiler.prover.lockstep import Excerpt, Launch, Lockstep
+from oxide.compiler.prover.lockstep import Excerpt, Lockstep, TrialLaunch
 from tests.support.compile import subject
 from tests.support.programs import define
 
@@ -63,7 +63,7 @@ def test_known_values_are_the_devices(expression):
         return lanes.exact(given[place.array.parameter][indices[0]])
 
     code = subject(kernel)
-    launch = Launch((16, 4, 1), (1, 1, 1), {x: 64 if source.kind == "shape" else 1 for x, source in code.inputs})
+    launch = TrialLaunch((16, 4, 1), (1, 1, 1), {x: 64 if source.kind == "shape" else 1 for x, source in code.inputs})
     run = Lockstep(Excerpt(code), launch, [(0, 0, 0)], contents, 10**6)
     assert run.race() is None
     found = run._value([*ir.find(code.body, ir.Store)][-1].value)

@@ -10,7 +10,7 @@ import pytest
 
 from oxide.compiler.prover import arithmetic, lemmas, presolve, smt, solver, terms
 from oxide.compiler.prover.arithmetic import Substitution
-from oxide.compiler.prover.bounds import Bounds
+from oxide.compiler.prover.bounds import StatedBounds
 from oxide.compiler.prover.deduction import Deduction
 from oxide.compiler.prover.overflow import Overflow, size_of
 from oxide.compiler.prover.terms import Symbol, const
@@ -242,7 +242,7 @@ def test_bounds_hold_wherever_their_formula_does():
     for seed in range(400):
         grid = Grid(seed)
         formula, holds = grid.read(" & ".join(grid.condition().format(name) for name in "iij"))
-        bounds = Bounds(formula, lambda _: None)
+        bounds = StatedBounds(formula, lambda _: None)
         for _ in range(6 if holds.any() else 0):
             text = f"-{grid.index(grid.random.randrange(2)).format('i')} + a * {grid.size()} * {grid.size()}"
             term, values = grid.read(text + grid.random.choice(["", " - j", " + j * b"]))

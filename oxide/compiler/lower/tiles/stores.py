@@ -9,6 +9,7 @@ the stores under way are *drained*. A kernel that could tell other blocks about 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from oxide.compiler.analysis import ranges
 from oxide.compiler.analysis.dependence import written
@@ -17,6 +18,7 @@ from oxide.compiler.analysis.flow import Flow
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.integers import Integer
 from oxide.compiler.ir.layouts import CHUNK, FRAGMENT_COLUMNS, FRAGMENT_ROWS, Digit, RegisterLayout
+from oxide.compiler.ir.rewrite import rewritten
 from oxide.compiler.ir.swizzles import SharedLayout
 from oxide.compiler.ir.tiles import BulkStore
 from oxide.compiler.launch import BoxPlan
@@ -54,6 +56,11 @@ def _publishes(node: ir.Statement) -> bool:
     if isinstance(node, ir.Call):
         return node.op.foreign or node.op.cpu_only or node.op.effect in ("exit", "wait") or node.op.awaited
     return isinstance(node, ir.Fence) or (isinstance(node, ir.Collective) and node.group in ("cluster", "grid"))
+
+
+def _as_a_branch(node: ir.Statement) -> tuple[ir.Statement]:
+    """So that the analysis of ranges looks at whether TMA can make a store."""
+    return (ir.If(node.operands[0], (), (), node.span) if isinstance(node, BulkStore) and node.operands else node,)
 
 
 class _Drains(Flow[_Arrays]):
@@ -112,7 +119,7 @@ class BulkStores:
         if not self.chosen:
             return
         self._start, b.stage_bytes = b.stage_bytes, b.stage_bytes + self._buffers * self._warps * _BUFFER
-        self._intervals = ranges.in_any_launch(kernel).values
+        self._intervals = ranges.in_any_launch(replace(kernel, body=rewritten(kernel.body, _as_a_branch))).values
         self._writes = [node for node in statements if written([node])]
         self._may_fault = any(isinstance(node, ir.Check) for node in statements)
         self._syncs = any(ir.is_sync(node) and node.group == "block" for node in statements)
