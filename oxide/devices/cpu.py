@@ -161,11 +161,11 @@ class CpuBackend:
         self._unwritten_stamps: deque[_Mark] = deque()
         self.default_stream = self.create_stream()
 
-    def retarget(self, arch: int) -> None:
-        """Stand for this architecture from now on."""
+    def retarget(self, arch: int, multiprocessors: int = 0) -> None:
+        """Stand for this architecture from now on: by default, for its largest GPU."""
         self.arch = f"compute_{arch}"
-        shared_bytes = ARCHITECTURES[arch].shared_bytes
-        self.limits = Limits(MAX_THREADS, MAX_BLOCK, MAX_GRID, shared_bytes)
+        gpu = ARCHITECTURES[arch]
+        self.limits = Limits(MAX_THREADS, MAX_BLOCK, MAX_GRID, gpu.shared_bytes, multiprocessors or gpu.multiprocessors)
 
     @property
     def description(self) -> str:

@@ -81,6 +81,7 @@ class CudaBackend:
         self._is_blackwell = 10 <= major <= 12
         self.arch = choose_arch(10 * major + minor, f"{self.name} ({self.description})")
         self.limits = Limits(
+            multiprocessors=context.attribute(attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT),
             threads_per_block=context.attribute(attribute.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
             block=(
                 context.attribute(attribute.CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X),

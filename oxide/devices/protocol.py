@@ -27,6 +27,8 @@ class Limits(NamedTuple):
     grid: Dim3
     shared_bytes: int
     """Static plus dynamic shared memory of one block, with the opt-in past 48 KB."""
+    multiprocessors: int
+    """How many there are to fill. It refuses nothing."""
 
 
 class TensorLayout(NamedTuple):

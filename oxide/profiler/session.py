@@ -123,11 +123,12 @@ def _configure() -> None:
     """Make the runtime do what the active profiles ask. Where they name several GPUs, the latest wins."""
     CpuBackend.observer = _observe if _active else None
     DeviceContext.profiling = ("run" if all(active._runs for active in _active) else "plan") if _active else None
-    named = {one._device._context: one.gpu.arch for one in _active if one.gpu is not _UNNAMED and one.gpu.arch}
+    named = {one._device._context: one.gpu for one in _active if one.gpu is not _UNNAMED and one.gpu.arch}
     for context in _cpu_contexts():
         assert isinstance(context.backend, CpuBackend)
-        context.arch = arch_number(named.get(context) or str(context.key[2]))
-        context.backend.retarget(context.arch)
+        gpu = named.get(context)
+        context.arch = arch_number((gpu and gpu.arch) or str(context.key[2]))
+        context.backend.retarget(context.arch, int(gpu.multiprocessors) if gpu else 0)
     if not _active:
         _counting.clear()
 
