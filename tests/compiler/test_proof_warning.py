@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import oxide as ox
-from oxide import MutSlice, i32, thread
+from oxide import MutSlice, i32, library, thread
 
 
 def strided(out: MutSlice[i32], stride: int) -> None:
@@ -48,3 +48,14 @@ def test_there_is_none_once_that_is_declared_or_for_a_refused_launch():
         with pytest.raises(ox.CompileError, match="oxide-race"):
             ox.kernel(_copy(strided))[2, 4](out, 0)
     assert out.sum() == 8
+
+
+def test_the_library_gives_none():
+    rows, numbers = np.ones((37, 70), np.float32), np.arange(5000, dtype=i32)
+    with warnings.catch_warnings(action="error", category=ox.ProofWarning), ox.profile(run=False) as found:
+        for call in (library.cumsum, library.sum, library.argmax, library.relu):
+            call(numbers.astype(np.float32))
+        for call in (library.transpose, library.softmax, library.layer_norm, library.rms_norm):
+            call(rows)
+        library.matmul(rows, rows.T)
+    assert len(found.kernels) >= 9

@@ -17,7 +17,7 @@ from oxide.compiler.lower.limits import check_limits
 from oxide.compiler.prover import attempts
 from oxide.compiler.prover.prove import Prover
 from oxide.compiler.prover.relevance import Relevance, Trust
-from oxide.compiler.prover.verdicts import Scenario, measure
+from oxide.compiler.prover.verdicts import Scenario, Verdict, measure
 from oxide.compiler.safety import races
 from tests.compiler.prover import generator, ownership_generator
 from tests.compiler.prover.interpreter import Race, Run, Visit, admitted, launch_of
@@ -153,7 +153,8 @@ def _examine(kernel, code, launches, sanitize):
     relevance, general = Relevance(code), races.general_scenario(code)
     anywhere = Prover(relevance, general)
     refusal = anywhere.refusal()
-    verdict = attempts.decide(code, general)[0]
+    # With no sources, the first attempt is the only one.
+    verdict = attempts.decide(code, general)[0] if relevance.sources() else Verdict(refusal)
     counts["proved" if not verdict.refusal else "unproved" if verdict.refusal.doubt else "refused with a race"] += 1
     if (
         refusal
@@ -182,7 +183,7 @@ def _examine(kernel, code, launches, sanitize):
         counts["launches"] += 1
         where = f"{grid=} {block=} {arguments[-2:]}"
         # What the first attempt refuses, a later one may accept.
-        own = attempts.decide(code, scenario)[0] if exact else None
+        own = attempts.decide(code, scenario)[0] if exact and relevance.sources() else None
         later = [one for one in (own, verdict if covered and refusal else None) if one and not one.refusal]
         for one in later:
             assert not (found := covered_races(code, launch, arguments, one.reliance)), f"missed with {where}: {found}"
