@@ -26,7 +26,9 @@ def _enumerate(frame: Frame, iterable: Value, start: Value = _ZERO) -> Value:
     if isinstance(iterable, Tuple):
         return Tuple(tuple([pair(integer(position).value, item) for position, item in enumerate(iterable.items)]))
     loop = sequences.iteration(frame, iterable, scoped=True)
-    pairs = sequences.counted(sequences.length(b, loop), lambda k: pair(k, sequences.nth(b, loop, k)), loop.unroll)
+    # A pipeline is known to run to its end only if its loop stops at the pipeline's own count.
+    count = loop.stop if loop.scope and (loop.start, loop.step) == (ir.ZERO, ir.ONE) else sequences.length(b, loop)
+    pairs = sequences.counted(count, lambda k: pair(k, sequences.nth(b, loop, k)), loop.unroll)
     return pairs._replace(scope=loop.scope)
 
 
