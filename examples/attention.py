@@ -1,7 +1,8 @@
 """Attention's forward pass in one kernel, on the tensor cores: batched, multi-head and causal.
 
 The scores never reach memory. A block keeps some queries in registers, streams the keys and values past them, and
-rescales its running result whenever a row's greatest score rises.
+rescales its running result whenever a row's greatest score rises. `oxide.library.attention` is the fast one: it
+also overlaps the softmax with a product, and splits the keys when there are few queries.
 """
 
 import math
@@ -11,8 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import oxide as ox
-from oxide import Const, MutSlice3D, Slice3D, f32
-from oxide.experimental import tiles
+from oxide import Const, MutSlice3D, Slice3D, f32, tiles
 
 T = TypeVar("T", bound=float)
 QUERIES, KEYS = 128, 64
