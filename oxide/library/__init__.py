@@ -22,6 +22,7 @@ from oxide.library.activations import (
     softsign,
     tanh,
 )
+from oxide.library.attention_plans import attention
 from oxide.library.elementwise import map
 from oxide.library.histograms import histogram
 from oxide.library.norms import layer_norm, rms_norm
@@ -32,7 +33,7 @@ from oxide.library.softmaxes import log_softmax, softmax
 from oxide.library.transposes import transpose
 
 __all__ = [
-    "argmax", "argmin", "compact", "cumsum", "elu", "gelu", "gelu_tanh", "hard_sigmoid", "hard_swish", "hard_tanh",
-    "histogram", "layer_norm", "leaky_relu", "log_softmax", "map", "matmul", "max", "min", "mish", "relu", "relu6",
-    "rms_norm", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "sum", "tanh", "transpose",
+    "argmax", "argmin", "attention", "compact", "cumsum", "elu", "gelu", "gelu_tanh", "hard_sigmoid", "hard_swish",
+    "hard_tanh", "histogram", "layer_norm", "leaky_relu", "log_softmax", "map", "matmul", "max", "min", "mish", "relu",
+    "relu6", "rms_norm", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "sum", "tanh", "transpose",
 ]  # fmt: skip
