@@ -70,6 +70,11 @@ class Device:
         """
         return f"sm_{self._opened.arch}"
 
+    @property
+    def multiprocessors(self) -> int:
+        """How many it has, by which a persistent kernel sizes its grid. The CPU device has those of a typical GPU."""
+        return self._context.backend.limits.multiprocessors
+
     def synchronize(self) -> None:
         """Wait for the work on all of its streams, and raise any fault."""
         context = self._context

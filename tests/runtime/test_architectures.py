@@ -70,6 +70,10 @@ def test_it_cannot_be_anything(arch):
         ox.Device("cpu", arch=arch)
 
 
+def test_it_has_the_multiprocessors_of_its_architecture():
+    assert [ox.Device("cpu", arch=arch).multiprocessors for arch in ("sm_80", "sm_90")] == [108, 132]
+
+
 def test_a_gpu_has_its_own(standin):
     assert [ox.Device(f"cuda:{ordinal}").arch for ordinal in range(2)] == ["sm_90", "sm_80"]
     with pytest.raises(ArgumentError, match="only the CPU device"):
