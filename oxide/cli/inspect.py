@@ -83,6 +83,8 @@ def _summary(target: ChosenVariant, compiled: CompiledKernel) -> Iterator[str]:
     yield f"  shared memory  {compiled.shared_bytes} bytes per block{dynamic}"
     if kernel.cluster:
         yield f"  cluster        {kernel.cluster} blocks"
+    if kernel.block and (added := (target.variant.block or kernel.block)[0] - kernel.block[0]):
+        yield f"  producer       {added} more threads in each block"
     yield f"  local memory   {used.stack} bytes per thread"
     yield f"  spills         {spills}"
     yield from (f"  warning        {remark}" for remark in compiled._remarks)

@@ -2,8 +2,9 @@
 
 This is an abstract interpretation over intervals. A condition narrows its operands on each side of a branch, and
 values defined earlier are recomputed from the narrowed ones when they are next needed. A load has its type's full
-range, and so has any operation that may wrap: that rule is what makes the results sound. A check narrows nothing,
-because a thread may carry on after a fault. Where it does not, `optimize/escapes.py` has made the check a branch.
+range, and so has any operation that may wrap: that rule is what makes the results sound. Only an `Offsets` is known to
+hold nothing negative. A check narrows nothing, because a thread may carry on after a fault. Where it does not,
+`optimize/escapes.py` has made the check a branch.
 """
 
 from __future__ import annotations
@@ -286,6 +287,8 @@ class _RangeWalker:
                 raise _Unreachable
             case _:
                 known = node.bounds if isinstance(node, ir.Call) else None
+                if isinstance(node, ir.Load) and node.place.array.claim == "offsets" and node.place.checked:
+                    known = 0, node.result.type.high
                 for result in ir.results(node):
                     if result in self.relevant:
                         self.define(result, known or everything(result.type))

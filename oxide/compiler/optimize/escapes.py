@@ -106,7 +106,21 @@ def _needed(kernel: ir.Function) -> Iterator[tuple[ir.Loop, _Escape]]:
     outlives = any(map(is_short, loops)) or _awaited(kernel.body, set())
     made_up += (name for name in scalars if name in (checked if outlives else tested))
     given, doubtful = graph.reached(scalars), loaded | graph.reached(made_up)
+    lets = {node.result: node for node in statements if isinstance(node, ir.Let)}
+
+    def is_capped(value: ir.Value) -> bool:
+        """Whether shapes and geometry limit it from above."""
+        if isinstance(value, ir.Const):
+            return value.value <= _MANY_ITERATIONS
+        if value in lets and lets[value].op in ("min", "max"):
+            return (any if lets[value].op == "min" else all)(map(is_capped, lets[value].operands))
+        return value not in given and value not in doubtful
+
     for loop, bounds in ((loop, loop.counter[1:]) for loop in loops if loop.counter):
+        # An escape would cost a pipeline its producer, and keep its products from overlapping.
+        is_pipeline = any(map(_shares_tiles, loop.body)) and bounds[::2] == (ir.ZERO, ir.ONE)
+        if is_pipeline and is_capped(bounds[1]) and not dependence.exits(loop):
+            continue
         vast = any(x in given or (isinstance(x, ir.Const) and abs(x.value) > _MANY_ITERATIONS) for x in bounds)
         deciders = dependence.deciders(loop) if vast or _iterations(loop) > _MANY_ITERATIONS else bounds
         if not doubtful.isdisjoint(deciders):

@@ -85,7 +85,7 @@ def plan_producer(b: TileEmitter, kernel: ir.Function, wgmmas: Collection[tiles.
 def _needs_the_whole_block(node: ir.Statement) -> bool:
     """Whether it counts the block's threads, or may, in a way that cannot leave the producer out."""
     if isinstance(node, ir.Collective):
-        return node.group in ("cluster", "grid") or node.barrier is not None or node.unsafe
+        return node.group in ("cluster", "grid") or node.barrier is not None or (node.unsafe and node.group == "block")
     if isinstance(node, ir.Call) and (node.op.raw or node.op.foreign or node.op.cpu_only or node.op.effect == "exit"):
         return True
     return any(place.block is not None for place in ir.places(node))

@@ -32,14 +32,16 @@ _IN_ORDER = Scope(lambda: None, None, "a schedule")
 
 class _Schedule:
     def __init__(self, b: Builder, columns: Integer, shape: Sequence[Integer], group: Integer) -> None:
-        self.b, self.shape = b, shape
+        self.b, self.shape = b, [_clamped(side, 1, _MOST_TILES) for side in shape]
+        self.is_valid = shape[0].equals(self.shape[0]) & shape[1].equals(self.shape[1])
+        """A launch refuses any other sides, which mypy may not know."""
         self.together = b.cluster[0] if b.cluster else 1
         self.block = Integer(b, b.geometry("block_idx", 0))
         self.cluster, self.clusters = (
             self.block // self.together,
             Integer(b, b.geometry("grid_dim", 0)) // self.together,
         )
-        self.across = self.limited(_ceiling(columns, shape[1]), _MOST_TILES, "tiles across")
+        self.across = self.limited(_ceiling(columns, self.shape[1]), _MOST_TILES, "tiles across")
         self.group = _clamped(group // self.together, 1, _MOST_TILES)
 
     def limited(self, count: Integer, most: int, what: str) -> Integer:
@@ -51,7 +53,7 @@ class _Schedule:
         return _ceiling(rows, self.shape[0] * self.together)
 
     def iterations(self, total: Integer) -> ir.Value:
-        return _ceiling(total - self.cluster, self.clusters).value
+        return self.is_valid.select(_ceiling(total - self.cluster, self.clusters), 0).value
 
     def number(self, iteration: ir.Value) -> Integer:
         return self.cluster + Integer(self.b, iteration) * self.clusters
@@ -102,8 +104,9 @@ class _Segments:
         self.order, self.offsets, self.b = order, offsets, order.b
         b = order.b
         self.count = _clamped(Integer(b, views.length(b, offsets, 0)) - 1, 0, Scalar.I64.high)
-        b.arrays.append(state := b.dense("schedule", "local", Scalar.I64, (3,)))
-        self.total, self.segment, self.passed = (ir.Place(state, (integer(k).value,), 0, ir.TRUE) for k in range(3))
+        b.arrays.append(state := b.dense("schedule", "local", Scalar.I64, (4,)))
+        places = (ir.Place(state, (integer(k).value,), 0, ir.TRUE) for k in range(4))
+        self.total, self.segment, self.passed, self.height = places
         b.emit(ir.Clear(state, b.span))
         with b.counting(ir.ZERO, self.count.value, ir.ONE, unroll=None) as segment:
             self.add(self.total, self.down(Integer(b, segment)) * order.across)
@@ -137,7 +140,10 @@ class _Segments:
         number = order.number(iteration)
         with b.into([]) as search:
             with b.counting(self.current().value, self.count.value, ir.ONE, unroll=1) as segment:
-                tiles_here = self.down(Integer(b, segment)) * order.across
+                # If it were loaded after the search, the kernel's own loads of the offsets would be merged with that
+                # one, which comes before the prover is told about the segment.
+                b.emit(ir.Store(self.height, (down := self.down(Integer(b, segment))).value, b.span))
+                tiles_here = down * order.across
                 with b.when((number < self.read(self.passed) + tiles_here).value):
                     b.emit(ir.Jump(found, (), b.span))
                 self.add(self.passed, tiles_here)
@@ -147,7 +153,7 @@ class _Segments:
         here, within = self.current(), _clamped(number - self.read(self.passed), 0, Scalar.I64.high)
         part = views.range_or_whole(b, self.offsets, 0)
         which = [Integer(b, value) for value in (part.start, part.step)]
-        return order.visit(iteration, [self.down(here), *which], [here], within)
+        return order.visit(iteration, [self.read(self.height), *which], [here], within)
 
 
 @primitive(tiles.schedule)
@@ -158,10 +164,11 @@ def _schedule(frame: Frame, extents: Value, shape: Value, *, group: Value = inte
         raise b.error("oxide-type", f"a schedule covers two or three extents, not {describe(extents)}", fix)
     index = functools.partial(_index, b)
     sides = [kinds.side(b, item, "a schedule's tile") for item in kinds.pair(b, shape, "a schedule's tile")]
-    if any((kinds.known(side) or 1) < 0 or kinds.known(side) == 0 for side in sides):
-        raise b.error("oxide-type", "a schedule's tile has at least one row and one column", "give it positive sides")
+    if any(side is not None and not 1 <= side <= _MOST_TILES for side in map(kinds.known, sides)):
+        message = f"a schedule's tile has 1 to {_MOST_TILES} rows and columns"
+        raise b.error("oxide-type", message, "give it the shape of the tiles that the loop stores")
     *lead, rows, columns = (present(b, item) for item in extents.items)
-    sizes = [_clamped(Integer(b, side), 1, _MOST_TILES) for side in sides]
+    sizes = [Integer(b, side) for side in sides]
     order = _Schedule(b, index(columns, "a schedule's columns"), sizes, index(group, "a schedule's group"))
     if not isinstance(rows, View):
         planes = [index(item, "a schedule's planes") for item in lead]
