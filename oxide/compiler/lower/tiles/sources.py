@@ -11,6 +11,8 @@ from oxide.tuples import NamedTuple
 
 FARTHEST_BOX = 2**31 - 512
 """A box's coordinates are i32, and may lie a box beyond the end."""
+FARTHEST_STORE = 2**31 - 2**20
+"""A store's coordinates may lie a whole tile beyond this, and none may be negative."""
 _LONGEST_STRIDE = 2**40
 _MOST_DIMENSIONS = 5
 """Of a tensor map."""
@@ -46,16 +48,16 @@ class ArrayPlanes(NamedTuple):
     def order(self, layout: Layout) -> ArrayOrder:
         shape, strides = ([sizes[axis] for axis in self.axes] for sizes in (layout.shape, layout.strides))
         order = _order(Layout(tuple(shape), tuple(strides), layout.alignment), self.array.element.size)
-        return self.allowing(order, shape[-1] * self.array.element.size % CHUNK == 0)
+        return self.allowing(order, shape[-1] * self.array.element.size % CHUNK == 0 and max(shape) <= FARTHEST_STORE)
 
-    def allowing(self, order: ArrayOrder, ends_on_a_chunk: bool = True) -> ArrayOrder:
+    def allowing(self, order: ArrayOrder, suits_stores: bool = True) -> ArrayOrder:
         """What is left of an order, given the steps."""
         chunked = order.chunked and self.steps[not order.by_columns] == 1
         dimensions = len(self.axes) - len(order.repeating)
         mappable = order.mappable and self.steps == (1, 1) and dimensions <= _MOST_DIMENSIONS
         if self.array.access != "read":
             # Nothing else matters of it, and must not make another variant.
-            return ArrayOrder(storable=mappable and ends_on_a_chunk and not (order.by_columns or order.repeating))
+            return ArrayOrder(storable=mappable and suits_stores and not (order.by_columns or order.repeating))
         return order._replace(chunked=chunked, mappable=mappable)
 
 

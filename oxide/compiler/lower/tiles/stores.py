@@ -22,7 +22,7 @@ from oxide.compiler.ir.rewrite import rewritten
 from oxide.compiler.ir.swizzles import SharedLayout
 from oxide.compiler.ir.tiles import BulkStore
 from oxide.compiler.launch import BoxPlan
-from oxide.compiler.lower.tiles.sources import FARTHEST_BOX
+from oxide.compiler.lower.tiles.sources import FARTHEST_STORE
 from oxide.compiler.lower.tiles.stages import HOPPER, TileEmitter
 from oxide.compiler.operations import barriers, copies, fault_log
 from oxide.compiler.operations.matrices import stmatrix
@@ -54,8 +54,14 @@ def _publishes(node: ir.Statement) -> bool:
     if isinstance(node, ir.Atomic):
         return node.order != "relaxed"
     if isinstance(node, ir.Call):
-        return node.op.foreign or node.op.cpu_only or node.op.effect in ("exit", "wait") or node.op.awaited
+        op = node.op
+        is_raw = op.raw and op.effect != "pure"
+        return op.foreign or op.cpu_only or op.awaited or op.effect in ("exit", "wait") or is_raw
     return isinstance(node, ir.Fence) or (isinstance(node, ir.Collective) and node.group in ("cluster", "grid"))
+
+
+def _orders_warps(node: ir.Statement) -> bool:
+    return isinstance(node, ir.Collective) and node.group == "block" and (node.op == "wait" or ir.is_sync(node))
 
 
 def _as_a_branch(node: ir.Statement) -> tuple[ir.Statement]:
@@ -122,7 +128,7 @@ class BulkStores:
         self._intervals = ranges.in_any_launch(replace(kernel, body=rewritten(kernel.body, _as_a_branch))).values
         self._writes = [node for node in statements if written([node])]
         self._may_fault = any(isinstance(node, ir.Check) for node in statements)
-        self._syncs = any(ir.is_sync(node) and node.group == "block" for node in statements)
+        self._syncs = any(map(_orders_warps, statements))
 
     def _has_room(self, more: int, alone: bool) -> bool:
         b, gpu = self.b, ARCHITECTURES[HOPPER]
@@ -169,7 +175,7 @@ class BulkStores:
         box = (panel.width, FRAGMENT_ROWS) + (1,) * len(plane)
         tensor = b.tensor_map(slot.array.parameter, BoxPlan(slot.axes[::-1], box, panel.swizzle))
         down, across = (x.to(Scalar.I32) for x in layout.of_warp(b.warp))
-        near = (Integer(b, b.index_op("min", x, FARTHEST_BOX - 1024)).to(Scalar.I32) for x in (top, left))
+        near = (Integer(b, b.index_op("min", x, FARTHEST_STORE)).to(Scalar.I32) for x in (top, left))
         row, column = next(near) + down, next(near) + across
         outer = [b.cast(index, Scalar.I32) for index in reversed(plane)]
         target = ir.Place(slot.array, (ir.ZERO,) * len(slot.axes), 0, ir.TRUE)
