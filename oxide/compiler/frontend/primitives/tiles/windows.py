@@ -7,9 +7,9 @@ array, and the pipeline then zeroes that part before anyone sees it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from oxide.compiler.frontend import views
+from oxide.compiler.frontend import merging, views
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.primitives.tiles import kinds, transfers
@@ -32,7 +32,7 @@ _FAR = 1 << 50
 
 @dataclass(frozen=True)
 class Sliding(TileKind):
-    """A window. Its own leaves are its step and then, unless it has a `lookup`, its `_location`."""
+    """A window. Its own leaves are its step, and then those of its `lookup` or else its `_location`."""
 
     annotation = tiles.Window
     slot: TileSlot
@@ -46,6 +46,7 @@ class _Lookup:
 
     def __init__(self, array: Value, origin: Value) -> None:
         self.array, self.origin = array, origin
+        self.leaves = tuple(leaf for x in (array, origin) if not _is_function(x) for leaf in merging.leaves(x))
 
     def at(self, frame: Frame, iteration: ir.Value) -> tuple[Value, Value]:
         array, origin = (frame.call(x, integer(iteration)) if _is_function(x) else x for x in (self.array, self.origin))
@@ -95,7 +96,7 @@ def _window(frame: Frame, array: Value, origin: Value, shape: Value, step: Value
     lookup = _Lookup(array, origin)
     with b.into([]):
         kind, _ = _location(b, *lookup.at(frame, b.variable(ir.ZERO.type)), sides)
-    return kinds.handle(b, Sliding(kind.element, kind.rows, kind.columns, kind.slot, kind.ranged, lookup), sides, steps)
+    return kinds.handle(b, replace(kind, lookup=lookup), sides, (*steps, *lookup.leaves))
 
 
 class WindowPath:
@@ -105,15 +106,20 @@ class WindowPath:
         assert isinstance(window.kind, Sliding)
         self.frame, self.b, self.kind = frame, frame.builder, window.kind
         self.sides, self.leaves = self.kind.sides(window), window.leaves[3:]
+        self.start = self.b.now()
 
     def _looked_up(self, lookup: _Lookup, iteration: ir.Value, exists: ir.Value) -> Sequence[ir.Value]:
         """The functions are called only for iterations that the loop has."""
-        b = self.b
+        b, now = self.b, self.b.now()
         with b.into([]) as code, b.without_steps():
             kind, leaves = _location(b, *lookup.at(self.frame, iteration), TileShape(*self.sides))
-        if (kind.slot, kind.ranged) != (self.kind.slot, self.kind.ranged):
-            message = "this window's function now gives another array than when the window was made"
+        if (kind.slot, kind.ranged, lookup.leaves) != (self.kind.slot, self.kind.ranged, self.leaves[2:]):
+            message = "a window that has a function cannot outlive its loop or branch, or change its array"
             raise b.error("oxide-unsupported", message, "make the window just before its pipeline")
+        for value in (*leaves, *(operand for node in ir.walk(freeze(code)) for operand in ir.operands(node))):
+            if value is not iteration and b.predates(value, now) and not b.predates(value, self.start):
+                message = "a window's function runs ahead of its iteration, so it cannot use what the loop assigns"
+                raise b.error("oxide-unsupported", message, "compute it from the function's argument")
         for node in ir.walk(freeze(code)):
             is_plain = not isinstance(node, ir.Convergent | ir.TileStatement | ir.Fence | ir.Call)
             is_plain |= isinstance(node, ir.Call) and node.op.effect == "pure"
