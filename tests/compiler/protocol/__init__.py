@@ -1,0 +1,1 @@
+"""An exhaustive check of the barrier protocols that pipelines are lowered to."""
