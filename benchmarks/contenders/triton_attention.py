@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-ROWS, KEYS = 128, 64
+ROWS = 128
 
 
 @triton.jit
@@ -42,9 +42,12 @@ def attend(
     tl.store(out + places, (total / weight[:, None]).to(queries.dtype))
 
 
+tuned = triton.autotune([triton.Config({"keys": n}, num_warps=8, num_stages=3) for n in (64, 128)], ["causal"])(attend)
+
+
 def attention(q, k, v, causal):
     """All three have one shape."""
     (batch, heads, length, features), out = q.shape, torch.empty_like(q)
-    rate, launch = math.log2(math.e) / math.sqrt(features), attend[(length // ROWS, batch * heads)]
-    launch(q, k, v, out, length, rate, causal, features, ROWS, KEYS, num_warps=8, num_stages=3)
+    rate, launch = math.log2(math.e) / math.sqrt(features), tuned[(length // ROWS, batch * heads)]
+    launch(q, k, v, out, length, rate, causal, features, ROWS)
     return out
