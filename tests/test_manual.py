@@ -55,6 +55,15 @@ def test_an_irregular_example_is_proved_for_every_launch_with_plain_stores(name,
     run(example, tmp_path, "-c", f"{strictly}; runpy.run_path(sys.argv[1], run_name='__main__')")
 
 
+@pytest.mark.parametrize("name", ["gemm_quantized", "gemm_tensor_core", "grouped_gemm"])
+def test_a_tensor_core_example_is_safe_and_clean_as_sm_80_too(name, tmp_path, monkeypatch):
+    example = ROOT / "examples" / f"{name}.py"
+    assert "ox.unsafe" not in example.read_text()
+    monkeypatch.setenv("OXIDE_DEVICE", "cpu")
+    monkeypatch.setenv("OXIDE_CPU_ARCH", "sm_80")
+    assert name in run(example, tmp_path, "-m", "oxide", "sanitize")
+
+
 def test_links_lead_somewhere_and_the_readme_lists_every_page():
     links = {
         (page, (page.parent / target).resolve())
