@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import oxide as ox
-from oxide import Const, MutSlice2D, Slice, Slice2D, Slice3D, block, f16, f32, i32, thread, tiles
+from oxide import Const, MutSlice, MutSlice2D, Slice, Slice2D, Slice3D, block, f16, f32, i32, thread, tiles
 from oxide.runtime import context
 from tests.support.tiles import run, whole
 
@@ -237,3 +237,35 @@ def test_under_shuffled_schedules(seed, monkeypatch):
     for cluster, producer in [(2, False), (4, True)]:
         run(gemm_in(cluster, 128)[cluster, 128], a, b, c := np.zeros((185, 72), f32), 5, producer)
         np.testing.assert_array_equal(c, product(a, b))
+
+
+@ox.kernel(block=32, cluster=2)
+def waiting(a: Slice2D[f16], out: MutSlice2D[f16], flag: MutSlice[i32]) -> None:
+    if block.idx.x == 1 and thread.idx.x == 0:
+        while not ox.atomic.load(flag, 0):
+            pass
+    block.sync()
+    for x in tiles.pipeline(tiles.window(a, (0, 0), (16, 16), (16, 0)), turns=4, stages=2, producer=True):
+        tiles.store(out, (16 * block.idx.x, 0), x.load())
+    ox.atomic.store(flag, 0, 1)
+
+
+def test_a_block_may_wait_for_its_neighbours_pipeline():
+    assert "producer" in run(waiting[2, 32], a := whole(64, 16), out := whole(32, 16), np.zeros(1, i32))
+    np.testing.assert_array_equal(out, np.tile(a[48:], (2, 1)))
+
+
+@ox.kernel(block=256)
+def chosen_plane(a: Slice3D[f16], which: Slice[i32], out: MutSlice2D[f16]) -> None:
+    for top, left in tiles.schedule(out.shape, (128, 16)):
+        for x in tiles.pipeline(tiles.window(a[which[0]], (top, left), (128, 16)), turns=1, producer=True):
+            tiles.store(out, (top, left), x.load())
+
+
+def test_a_schedule_keeps_its_producer_beside_a_check_that_may_fail():
+    a, out = whole(2, 300, 40), np.zeros((300, 40), f16)
+    with pytest.raises(IndexError):
+        run(chosen_plane[2, 256], a + 9, np.array([2], i32), out)
+    assert not out.any()
+    assert "producer" in run(chosen_plane[2, 256], a, np.array([1], i32), out)
+    np.testing.assert_array_equal(out, a[1])

@@ -8,7 +8,7 @@ import pytest
 import oxide as ox
 from oxide import Const, MutSlice2D, MutSlice3D, Slice2D, bf16, block, f16, f32, i32, thread, tiles
 from oxide.experimental import Barrier
-from tests.support.tiles import patch, run, whole
+from tests.support.tiles import means, patch, run, whole
 
 T = TypeVar("T")
 
@@ -114,3 +114,9 @@ def test_a_fence_for_global_memory_parts_the_threads_own_stores_from_a_later_one
     assert "bulk store" in run(overwritten[1, 128], a, c)
     np.testing.assert_array_equal(c, a)
     assert "fence.proxy.async;" in overwritten[1, 128].compile(a, c, arch="sm_90").ptx
+
+
+def test_tma_does_not_store_where_a_tile_could_overflow_its_coordinates():
+    for columns, is_sent in [(2**30, True), (2**31 - 1024, False)]:
+        c = np.lib.stride_tricks.as_strided(np.zeros(64, f32), (1, columns), (4 * columns, 4))
+        assert ("bulk store" in means(overwritten[1, 128].compile(whole(64, 32), c, arch="sm_90"))) == is_sent

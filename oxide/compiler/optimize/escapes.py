@@ -130,7 +130,8 @@ def _needed(kernel: ir.Function) -> Iterator[tuple[ir.Loop, _Escape]]:
 def _magnifies(node: ir.Let) -> bool:
     """Whether the result may be vast although the variables among its operands are small, as when -1 is unsigned."""
     kind = node.result.type
-    large = any(isinstance(x, ir.Const) and abs(x.value) > _MANY_ITERATIONS for x in node.operands)
+    constants = [x.value for x in node.operands if isinstance(x, ir.Const)]
+    large = any((-value if node.op == "min" else abs(value)) > _MANY_ITERATIONS for value in constants)
     return not kind.is_bool and (large or kind.kind != "signed" or node.op == "shl")
 
 

@@ -10,6 +10,7 @@ an iteration that they waited for earlier. No loop is left early, so each stage 
 
 **Multicast.** A window that is the same in all the blocks of a cluster is copied once, a share by each. Every block's
 consumers then release a stage to every producer, and no block ends before the others are done with its barriers.
+That makes the blocks wait for each other, so it is not for a kernel in which one may wait for another by itself.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from oxide.compiler.analysis import uniformity
+from oxide.compiler.analysis import dependence, uniformity
 from oxide.compiler.analysis.slices import runnable_slice
 from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir import tiles
@@ -114,6 +115,12 @@ def _apart(
         starts[pipeline] = min(free)
         taken.append((starts[pipeline], starts[pipeline] + size))
     return starts, max(end for _, end in taken)
+
+
+def _may_spin(kernel: ir.Function) -> bool:
+    """Whether a loop may go on until an atomic gives some value."""
+    loops = (loop for loop in ir.find(kernel.body, ir.Loop) if dependence.exits(loop))
+    return any(node.result for loop in loops for node in ir.find(loop.body, ir.Atomic))
 
 
 def _shared_windows(kernel: ir.Function, code: ir.Body) -> dict[tiles.Pipeline, set[int]]:
@@ -214,7 +221,7 @@ class Rotation:
 def rotations(
     b: TileEmitter, kernel: ir.Function, plan: ProducerPlan, loaded: Collection[tiles.Pipeline]
 ) -> dict[tiles.Pipeline, Rotation]:
-    shared = _shared_windows(kernel, plan.code) if kernel.cluster else {}
+    shared = _shared_windows(kernel, plan.code) if kernel.cluster and not _may_spin(kernel) else {}
     return {one: Rotation(b, one, one in loaded, sorted(shared.get(one, ()))) for one in plan.starts}
 
 
