@@ -92,9 +92,8 @@ def test_a_product_takes_and_gives_whole_tiles(kernel):
 def test_lowering_leaves_the_operations_of_raw(kernel, arch, wanted):
     lowered, _, maps = lower_tiles(kernel, Plan(), WindowSources(kernel).typical(arch))
     verify(lowered)
-    assert wanted <= {call.op.name for call in ir.find(lowered.body, ir.Call) if call.op.raw} and len(maps) == (
-        arch == 90
-    )
+    assert wanted <= {call.op.name for call in ir.find(lowered.body, ir.Call) if call.op.raw}
+    assert len(maps) == 2 * (arch == 90), "one for the window, and one for the store"
     for node in ir.walk(lowered.body):
         assert not isinstance(node, ir.TileStatement) and not any(result.layout for result in ir.results(node))
 

@@ -15,6 +15,7 @@ from tests import standin
 T = TypeVar("T")
 U = TypeVar("U")
 rng = np.random.default_rng(0)
+TMA_LOAD = "d.shared::cluster.global.mbarrier"
 
 
 def whole(*shape, dtype=np.float16):
@@ -194,7 +195,7 @@ def test_every_way_through_a_pipeline(arch, stages):
     a = DeviceBuffer.from_host(host)
     for turns, stop in [(11, -1), (11, 0), (11, 5), (11, 10), (1, -1), (0, -1), (-4, -1)]:
         ptx = run_weighted(a, host, turns=turns, stop=stop, stages=stages)
-    assert ("cp.async.bulk.tensor" if int(arch[3:]) >= 90 else "cp.async.cg") in ptx
+    assert (TMA_LOAD if int(arch[3:]) >= 90 else "cp.async.cg") in ptx
 
 
 LAYOUTS = {
@@ -216,14 +217,14 @@ def test_any_layout_is_copied_by_the_best_means_that_suits_it(arch, layout):
     for origin in [(-3, -5), (2**40, 0), (0, -(2**40)), (0, 0)]:
         ptx = run_weighted(a, view(host), origin=origin)
     by_tma &= int(arch[3:]) >= 90
-    assert ("cp.async.bulk.tensor" in ptx) == by_tma
+    assert (TMA_LOAD in ptx) == by_tma
     assert by_chunks is None or ("cp.async.cg" in ptx) == (by_chunks and not by_tma)
 
 
 def test_an_origin_that_may_be_misaligned_is_tested_as_the_kernel_runs(arch):
     host = whole(2, 90, 152)
     for origin in [(3, 8), (-1, -3), (0, 5)]:
-        assert "cp.async.bulk" not in run_weighted(DeviceBuffer.from_host(host), host, origin=origin, eighths=1)
+        assert TMA_LOAD not in run_weighted(DeviceBuffer.from_host(host), host, origin=origin, eighths=1)
 
 
 def test_a_plane_out_of_range_is_a_fault_that_the_device_survives(arch):
@@ -411,7 +412,7 @@ def test_other_architectures_use_mma_sync(target):
         whole(64, 64), whole(64, 64), whole(64, 64, dtype=f32), 64, 64, 0, arch=target
     )
     assert compiled.cubin and "mma.sync" in compiled.ptx and "wgmma.mma_async" not in compiled.ptx
-    assert ("cp.async.bulk.tensor" in compiled.ptx) == (target != "sm_86")
+    assert (TMA_LOAD in compiled.ptx) == (target != "sm_86")
 
 
 @pytest.mark.parametrize(
@@ -462,8 +463,8 @@ def test_tiles_are_chosen_and_swapped_whole(arch, dtype):
 
 def test_the_assembler_pads_static_shared_memory_up_to_the_first_stage():
     a, c = whole(96, 96, dtype=bf16), np.zeros((96, 96), f32)
-    # Two tiles, and the two barriers of the one stage.
-    assert chosen[1, 96].compile(a, c, 1, arch="sm_90").shared_bytes == 1024 + 2 * a.nbytes + 16
+    # Two tiles, two buffers for each warp's stores, and the two barriers of the one stage.
+    assert chosen[1, 96].compile(a, c, 1, arch="sm_90").shared_bytes == 1024 + 2 * a.nbytes + 2 * 3 * 2048 + 16
 
 
 def test_the_driver_takes_the_maps_and_the_shared_memory(standin):
