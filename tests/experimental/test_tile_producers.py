@@ -251,7 +251,8 @@ def waiting(a: Slice2D[f16], out: MutSlice2D[f16], flag: MutSlice[i32]) -> None:
 
 
 def test_a_block_may_wait_for_its_neighbours_pipeline():
-    assert "producer" in run(waiting[2, 32], a := whole(64, 16), out := whole(32, 16), np.zeros(1, i32))
+    a, out = whole(64, 16), whole(32, 16)
+    assert "producer" in run(waiting[2, 32], a, out, np.zeros(1, i32))
     np.testing.assert_array_equal(out, np.tile(a[48:], (2, 1)))
 
 

@@ -60,10 +60,6 @@ def _publishes(node: ir.Statement) -> bool:
     return isinstance(node, ir.Fence) or (isinstance(node, ir.Collective) and node.group in ("cluster", "grid"))
 
 
-def _orders_warps(node: ir.Statement) -> bool:
-    return isinstance(node, ir.Collective) and node.group == "block" and (node.op == "wait" or ir.is_sync(node))
-
-
 def _as_a_branch(node: ir.Statement) -> tuple[ir.Statement]:
     """So that the analysis of ranges looks at whether TMA can make a store."""
     return (ir.If(node.operands[0], (), (), node.span) if isinstance(node, BulkStore) and node.operands else node,)
@@ -128,7 +124,7 @@ class BulkStores:
         self._intervals = ranges.in_any_launch(replace(kernel, body=rewritten(kernel.body, _as_a_branch))).values
         self._writes = [node for node in statements if written([node])]
         self._may_fault = any(isinstance(node, ir.Check) for node in statements)
-        self._syncs = any(map(_orders_warps, statements))
+        self._syncs = any(ir.is_sync(node) and node.group == "block" for node in statements)
 
     def _has_room(self, more: int, alone: bool) -> bool:
         b, gpu = self.b, ARCHITECTURES[HOPPER]
