@@ -72,6 +72,38 @@ class TestACounter:
         assert "has run out" in fault and not given
 
 
+@pytest.mark.parametrize(("kind", "least", "most"), [(i32, -(2**31) + 2**28, 2**31 - 1), (u32, 0, 2**32 - 2**28 - 1)])
+def test_a_counter_of_small_amounts_has_nearly_all_its_values(kind, least, most):
+    @ox.kernel
+    def since(turns: Slice[i32], count: MutSlice[T], base: int, out: MutSlice[i32]) -> None:
+        for _ in range(turns[0]):
+            out[int(atomic.add(count, 0, 3)) - base] += 1
+
+    def run(start, turns):
+        out = np.zeros(64 * 3 * turns, i32)
+        since[2, 32](np.array([turns], i32), np.array([start]).astype(kind), start, out)
+        return out.tolist()
+
+    with ox.Device("cpu", sanitize=True):
+        for start in (least, -1 if least else 2**31 - 9, most - 64 * 3):
+            assert run(start, 1) == [1, 0, 0] * 64
+        for start in (least - 1, most - 64 * 3 + 1, most + 1):
+            with pytest.raises(ox.KernelFault, match=f"it must stay from {least} to {most}"):
+                run(start, 1)
+
+
+def test_a_counter_stays_above_zero_if_the_proof_needs_that():
+    @ox.kernel
+    def behind(turns: Slice[i32], count: MutSlice[i32], out: MutSlice[i32]) -> None:
+        if block.idx.x == 0 and thread.idx.x == 0:
+            out[0] = -1
+        for _ in range(turns[0]):
+            out[int(atomic.add(count, 0, 1)) + 1] = 1
+
+    with pytest.raises(ox.KernelFault, match="it must stay from 0 to"):
+        behind[2, 32](np.ones(1, i32), np.array([-1], i32), np.zeros(99, i32))
+
+
 def test_a_counter_that_has_run_out_is_a_fault_at_its_add():
     with pytest.raises(ox.KernelFault, match="it held 2147483647 when 5 was added") as caught:
         draw[1, 1](np.array([5], i32), np.array([last(i32)], i32), np.zeros(4, i32), False)
@@ -94,7 +126,7 @@ def test_a_counter_that_counts_down_runs_out_too(capfd, kind):
         assert out.tolist() == [1] * 40 + [0 if least else 1] * 24
         for start, step in ((least + 100, 1), (last(kind), 2**28)):
             capfd.readouterr()
-            with pytest.raises(ox.KernelFault, match=f"when {step} was subtracted, and its tickets go from {least}"):
+            with pytest.raises(ox.KernelFault, match=f"when {step} was subtracted, and it must stay from {least}"):
                 take[2, 32](np.full(1, 9, i32), np.array([start], kind), step, out)
             given = sorted(map(int, capfd.readouterr().out.split()), reverse=True)
             assert given == list(range(start, least + step - 1, -step))

@@ -1,9 +1,9 @@
 """Makes it a fault for a counter to run out, or for a sum to wrap, where the race proof counts on that.
 
-**Why a counter never hands out a number twice.** Tickets are the values whose top bit is clear. A thread that finds the
-bit set, or sets it, puts the counter back to the first value that has it, and faults, so that it adds no more. To come
-round to a ticket again the counter would have to cross half of its values by adds that are still under way, of which
-each running thread has one at most. A *stride* is an amount too small for that. A larger one is added by a
+**Why a counter never hands out a number twice.** Tickets are the values in its `ticket_range`. A thread that finds it
+outside, or takes it there, puts it back to the first value beyond, and faults, so that it adds no more. To come round
+to a ticket again the counter would have to cross all the other values by adds that are still under way, of which each
+running thread has one at most. A *stride* is an amount too small for that. A larger one is added by a
 compare-and-exchange, and only if it fits. A counter that counts down is the mirror image.
 """
 
@@ -37,7 +37,7 @@ def check_limits(kernel: ir.Function, subject: ir.Function, reliance: Reliance) 
     def change(node: ir.Statement) -> Iterable[ir.Statement]:
         b = Emitter(node.span, kernel.block, kernel.cluster)
         if isinstance(node, ir.Atomic) and node.op == "add" and (node.span, node.place.array.name) in strides:
-            _draw(b, node, strides[node.span, node.place.array.name])
+            _draw(b, node, strides[node.span, node.place.array.name], reliance.roomy)
         elif isinstance(node, ir.Reduce | ir.Scan):
             _sum(b, node, [slot for slot in range(len(node.terms)) if (node.span, slot) in sums])
         return freeze(b.code) or (node,)
@@ -51,15 +51,19 @@ def _check(b: Emitter, condition: ir.Value, message: str, first: ir.Value, secon
     b.emit(ir.Check(b.variable(Scalar.BOOL), condition, site, details, b.span))
 
 
-def _draw(b: Emitter, node: ir.Atomic, stride: int) -> None:
+def _draw(b: Emitter, node: ir.Atomic, stride: int, roomy: bool) -> None:
     (amount,), kind = node.operands, node.operands[0].type
     signed, unsigned = SIGNED[kind.bits], UNSIGNED[kind.bits]
 
-    step, (least, most) = taken(node), ticket_range(node)
+    step, (least, most) = taken(node), ticket_range(node, roomy)
 
     def fits(old: ir.Value) -> ir.Value:
         if step:
             return b.test("lt", ir.Const(least + step - 1, signed), b.cast(old, signed))
+        if (least, most) != (0, signed.high):
+            used = b.op("sub", unsigned, b.cast(old, unsigned), ir.Const(unsigned.wrap(least), unsigned))
+            span, more = ir.Const(most - least, unsigned), b.cast(amount, unsigned)
+            return b.test("and", b.test("le", more, span), b.test("le", used, b.op("sub", unsigned, span, more)))
         bits = b.op("or", kind, b.op("or", kind, old, amount), b.op("add", kind, old, amount))
         return b.test("le", ir.Const(0, signed), b.cast(bits, signed))
 
@@ -85,11 +89,11 @@ def _draw(b: Emitter, node: ir.Atomic, stride: int) -> None:
         b.emit(ir.Jump(done, (atomic("add", amount),), b.span))
     b.emit_block(done, code)
     with b.when(b.test("not", room := fits(old))):
-        atomic("exchange", ir.Const(kind.wrap(least - 1 if step else signed.low), kind))
+        atomic("exchange", ir.Const(kind.wrap(least - 1 if step else most + 1), kind))
     name = node.place.array.name.replace("{", "{{").replace("}", "}}")
     change, start = ("subtracted", "the number of tickets") if step else ("added", "0")
     message = (
-        f"the counter in `{name}` has run out: it held {{0}} when {{1}} was {change}, and its tickets go from {least} "
+        f"the counter in `{name}` has run out: it held {{0}} when {{1}} was {change}, and it must stay from {least} "
         f"to {most}; set it to {start} before the launch" + ", or give it 64 bits" * (kind.bits < 64)
     )
     _check(b, room, message, old, ir.Const(kind.wrap(step), kind) if step else amount)

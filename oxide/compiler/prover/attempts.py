@@ -61,13 +61,21 @@ def _relying(kernel: ir.Function, scenario: Scenario) -> tuple[Verdict, Relevanc
     for one in () if verdict.refusal else checked:
         fewer = attempt(tuple(other for other in relevance.trust.checked if other != one))
         verdict, relevance = (verdict, relevance) if fewer[0].refusal else fewer
+    # A counter of small amounts may start below zero, or go on past 2**31, unless the proof needs it not to.
+    trust = relevance.trust
+    if not verdict.refusal and trust.strides and not any(trust.strides.values()):
+        roomy = attempt(tuple(trust.checked), roomy=True)
+        if not roomy[0].refusal and roomy[0].reliance.counters == verdict.reliance.counters:
+            return roomy
     return verdict, relevance
 
 
-def _attempt(kernel: ir.Function, scenario: Scenario, checked: Collection[Checked]) -> tuple[Verdict, Relevance]:
-    relevance = Relevance(kernel, trust := Trust(kernel, True, checked))
+def _attempt(
+    kernel: ir.Function, scenario: Scenario, checked: Collection[Checked], roomy: bool = False
+) -> tuple[Verdict, Relevance]:
+    relevance = Relevance(kernel, trust := Trust(kernel, True, checked, roomy))
     verdict, positions = prove.prove(relevance, scenario), {node: at for at, node in enumerate(ir.walk(kernel.body))}
     counters = sorted((positions[node], stride) for node, stride in trust.strides.items())
     sums = sorted((positions[one[0]], one[1]) for one in checked if isinstance(one, tuple))
-    reliance = Reliance(True, tuple(sorted(trust.votes)), tuple(counters), tuple(sums))
+    reliance = Reliance(True, tuple(sorted(trust.votes)), tuple(counters), tuple(sums), roomy)
     return verdict if verdict.refusal else verdict._replace(reliance=reliance), relevance

@@ -102,12 +102,15 @@ def taken(node: ir.Statement) -> int:
     return 0
 
 
-def ticket_range(node: ir.Atomic) -> tuple[int, int]:
+def ticket_range(node: ir.Atomic, roomy: bool) -> tuple[int, int]:
     """The values that a counter may have before and after an add, where running out is a fault.
 
-    A signed one that counts down may pass zero, since that is how a thread learns that nothing is left.
+    A signed one that counts down may pass zero, since that is how a thread learns that nothing is left. A `roomy` one
+    of 32 bits that grows has all its type's values but the sixteenth at which it would wrap.
     """
     kind = node.operands[0].type
+    if roomy and kind.bits == 32 and not taken(node):
+        return (kind.low + (1 << 28), kind.high) if kind.low else (0, kind.high - (1 << 28))
     return kind.low // 2 if taken(node) else 0, (1 << (kind.bits - 1)) - 1
 
 
@@ -118,7 +121,11 @@ Checked: TypeAlias = ir.Array | tuple[ir.Statement, int]
 class Trust:
     """How far one attempt at a proof may count on what follows a fault, and what it turns out to need of that."""
 
-    def __init__(self, kernel: ir.Function, silence: bool = False, checked: Collection[Checked] = ()) -> None:
+    def __init__(
+        self, kernel: ir.Function, silence: bool = False, checked: Collection[Checked] = (), roomy: bool = False
+    ) -> None:
+        self.roomy = roomy
+        """See `ticket_range`."""
         self.silence = silence
         """A thread that has faulted reaches no memory that the prover answers for."""
         collectives = (node for node in ir.walk(kernel.body) if isinstance(node, ir.Convergent))

@@ -88,7 +88,8 @@ class TicketCounter:
         """`ticket` is the thread's own unknown for the add's result."""
         access, amount = add.access, add.amount
         assert isinstance(access.node, ir.Atomic)
-        start, (least, most) = ticket - amount if add.falls else ticket, ticket_range(access.node)
+        start = ticket - amount if add.falls else ticket
+        least, most = ticket_range(access.node, self._world.relevance.trust.roomy)
         fits = (start >= least) & (start + amount <= most) if self.is_checked else TRUE
         holding = Holding(self, self._key(access), ticket.args, start, amount)
         law = Law(ticket.args, fits, holding, access.condition, (amount, access.condition, *access.indices))
@@ -192,10 +193,11 @@ class TicketCounter:
 
         The values outside `ticket_range` mean that it has run out, and the adds that are under way must not cross them.
         """
-        statements = {add.access.node for add in self._adds}
+        statements = {node for add in self._adds if isinstance(node := add.access.node, ir.Atomic)}
         if not statements:
             return {}
-        spare = 1 << (self._kind.bits - 1 - any(map(taken, statements)))
+        ranges = (ticket_range(node, self._world.relevance.trust.roomy) for node in statements)
+        spare = min((1 << self._kind.bits) - (most - least + 1) for least, most in ranges)
         each = spare // len(statements) // _MOST_RESIDENT[self._array.space]
         found: dict[ir.Statement, int] = {}
         for node in statements:

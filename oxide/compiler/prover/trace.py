@@ -189,7 +189,7 @@ class Trace:
         given = relevance.operand(node)
         if result and isinstance(node, ir.Atomic) and given is not None:
             checked = self._contents.counters[place.array].is_checked
-            ticket = values.own(result, node, ticket_range(node) if checked else None)
+            ticket = values.own(result, node, ticket_range(node, relevance.trust.roomy) if checked else None)
             self._give(node, result, ticket, state, True)
         elif result and isinstance(node, ir.Load) and not values.probing and self._contents.follows(node):
             self._give(node, result, typed(self._contents.load(access, result), result.type), state, True)

@@ -92,6 +92,8 @@ class Reliance(NamedTuple):
     """The adds at which running out is a fault, each with its stride (`TicketCounter.strides`)."""
     sums: tuple[tuple[int, int], ...] = ()
     """The scans and sums at which wrapping is a fault, each with the position of the result."""
+    roomy: bool = False
+    """See `ticket_range`."""
 
 
 class Verdict(NamedTuple):
