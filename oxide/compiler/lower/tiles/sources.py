@@ -48,6 +48,8 @@ class ArrayPlanes(NamedTuple):
     def order(self, layout: Layout) -> ArrayOrder:
         shape, strides = ([sizes[axis] for axis in self.axes] for sizes in (layout.shape, layout.strides))
         order = _order(Layout(tuple(shape), tuple(strides), layout.alignment), self.array.element.size)
+        if self.array.access != "read":
+            order = order._replace(repeating=tuple(axis for axis in order.repeating if shape[axis] > 1))
         return self.allowing(order, shape[-1] * self.array.element.size % CHUNK == 0 and max(shape) <= FARTHEST_STORE)
 
     def allowing(self, order: ArrayOrder, suits_stores: bool = True) -> ArrayOrder:
