@@ -210,12 +210,14 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
         if (key := _within_limit(plan, planner, variants)) in variants:
             return variants[key]
         kernel, plan = audit(simplify(audit(planner.kernel), key.proved)), key
-        if not planner.is_check_free(plan):
-            from oxide.compiler.optimize.containment import contain
+        if target or not planner.is_check_free(plan):
             from oxide.compiler.optimize.run_checks import check_runs_once
 
-            # Once the proved checks are gone, so that only those which can fail cost anything.
+            # Once the proved checks are gone, so that only those which can fail cost anything. Tiles test runs too.
             kernel, plan = check_runs_once(kernel, plan)
+        if not planner.is_check_free(plan):
+            from oxide.compiler.optimize.containment import contain
+
             kernel = audit(contain(audit(kernel), block, entry.masks, reliance))
         narrow: tuple[NarrowAccess, ...] = ()
         if not sanitize:
