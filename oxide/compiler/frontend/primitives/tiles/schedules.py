@@ -8,9 +8,9 @@ numbers give different tiles. Within a cluster the blocks take neighbouring rows
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from oxide.compiler.frontend import sequences, views
+from oxide.compiler.frontend import views
 from oxide.compiler.frontend.builder import Builder
 from oxide.compiler.frontend.frame import Frame
 from oxide.compiler.frontend.primitives.tiles import kinds
@@ -52,11 +52,10 @@ class _Schedule:
         """How many rows of tiles a cluster sees."""
         return _ceiling(rows, self.shape[0] * self.together)
 
-    def iterations(self, total: Integer) -> ir.Value:
-        return self.is_valid.select(_ceiling(total - self.cluster, self.clusters), 0).value
-
-    def number(self, iteration: ir.Value) -> Integer:
-        return self.cluster + Integer(self.b, iteration) * self.clusters
+    def loop(self, total: Integer, item: Callable[[ir.Value], Value], scope: Scope = _IN_ORDER) -> Iteration:
+        """Over the numbers of this cluster's tiles."""
+        stop, step = self.is_valid.select(total, 0), _clamped(self.clusters, 1, Scalar.I64.high)
+        return Iteration(self.cluster.value, stop.value, step.value, item, 1, restartable=False, scope=scope)
 
     def visit(self, iteration: ir.Value, sizes: Sequence[Integer], lead: Sequence[Integer], number: Integer) -> Value:
         """`number` counts within the plane or the segment that `lead` names. The first size is its `down`."""
@@ -87,14 +86,14 @@ def _planes(order: _Schedule, planes: Sequence[Integer], rows: Integer) -> Itera
     total = each * _clamped(planes[0], 0, Scalar.I64.high) if planes else each
 
     def item(iteration: ir.Value) -> Value:
-        number, size = _clamped(order.number(iteration), 0, Scalar.I64.high), _clamped(each, 1, Scalar.I64.high)
+        number, size = _clamped(Integer(order.b, iteration), 0, Scalar.I64.high), _clamped(each, 1, Scalar.I64.high)
         if not planes:
             return order.visit(iteration, [down, down], [], number)
         # The clamp changes nothing, and shows the analysis of ranges that the plane exists.
         plane = Integer(order.b, order.b.index_op("min", (number // size).value, (planes[0] - 1).value))
         return order.visit(iteration, [down, down], [_clamped(plane, 0, Scalar.I64.high)], number % size)
 
-    return sequences.counted(order.iterations(total), item, unroll=1)._replace(scope=_IN_ORDER)
+    return order.loop(total, item)
 
 
 class _Segments:
@@ -137,7 +136,7 @@ class _Segments:
 
     def item(self, iteration: ir.Value) -> Value:
         b, order, found = self.b, self.order, ir.Label()
-        number = order.number(iteration)
+        number = Integer(b, iteration)
         with b.into([]) as search:
             with b.counting(self.current().value, self.count.value, ir.ONE, unroll=1) as segment:
                 # If it were loaded after the search, the kernel's own loads of the offsets would be merged with that
@@ -179,8 +178,7 @@ def _schedule(frame: Frame, extents: Value, shape: Value, *, group: Value = inte
         message = f"a schedule over segments takes one ox.Offsets and the columns, not {describe(extents)}"
         raise b.error("oxide-type", message, "annotate the array as ox.Offsets, and write (offsets, columns)")
     segments = _Segments(order, rows)
-    loop = sequences.counted(order.iterations(segments.read(segments.total)), segments.item, unroll=1)
-    return loop._replace(scope=_IN_ORDER._replace(enter=segments.restart))
+    return order.loop(segments.read(segments.total), segments.item, _IN_ORDER._replace(enter=segments.restart))
 
 
 def _index(b: Builder, value: Value, what: str) -> Integer:
