@@ -43,7 +43,9 @@ def launch_of(kernel, grid, block, arguments, shared_bytes=0):
 
 def admitted(kernel, launch):
     inputs = {variable: launch.value(source) for variable, source in kernel.inputs}
-    return evaluate.broken_requirement(kernel.preamble, inputs) is None
+    reads = [node for node in kernel.preamble if isinstance(node, ir.Let) and node.op == "grid_dim"]
+    inputs |= {node.result: launch.grid[int(node.operands[0].value)] for node in reads}
+    return evaluate.broken_requirement(tuple(node for node in kernel.preamble if node not in reads), inputs) is None
 
 
 def _routine(node, *operands):
