@@ -164,6 +164,8 @@ class BoxPlan(NamedTuple):
     """Bytes: 0 for none, 64, 128 or 256."""
     nan_fill: bool = False
     """Whether what is out of range reads as NaN instead of zero."""
+    tf32: bool = False
+    """Whether loads round f32 to 10 bits of fraction, with ties to even."""
 
 
 Obstacle: TypeAlias = Literal[

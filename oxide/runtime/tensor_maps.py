@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # `CUtensorMapDataType`. A type without one of its own is copied as an unsigned integer of its size.
 _DATA_TYPES = {Scalar.I32: 3, Scalar.I64: 5, Scalar.F16: 6, Scalar.F32: 7, Scalar.F64: 8, Scalar.BF16: 9}
+_TF32 = 11
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
 SWIZZLES = (0, 32, 64, 128)
 """In bytes, in the order of `CUtensorMapSwizzle`."""
@@ -117,7 +118,7 @@ def encodings(form: ArrayForm, plan: BoxPlan) -> Encodings:
     assert form.strides[plan.axes[0]] == 1 or form.shape[plan.axes[0]] == 1
     scalar = form.item.scalar
     layout = TensorLayout(
-        _DATA_TYPES[scalar] if scalar in _DATA_TYPES else _UNSIGNED[form.item.size],
+        _TF32 if plan.tf32 else _DATA_TYPES[scalar] if scalar in _DATA_TYPES else _UNSIGNED[form.item.size],
         tuple(form.shape[axis] for axis in plan.axes),
         _strides(form, plan.axes),
         plan.box,

@@ -125,12 +125,28 @@ def test_warps_split_the_columns_of_a_few_rows(dtype, orders, shape, held, threa
     assert used.split()[0] == instruction
 
 
-@pytest.mark.parametrize(("tf32", "kept"), [(True, 2), ("truncate", 1)])
-def test_only_truncation_gives_f32_to_wgmma(tf32, kept):
-    a, c = np.full((64, 16), 1 + 1.5 * 2**-10, f32), np.zeros((64, 16), f32)
+@pytest.mark.parametrize(
+    ("tf32", "held", "kept", "name"),
+    [(True, "", 2, "wgmma"), (True, "a", 2, "wgmma"), (True, "b", 2, "mma"), ("truncate", "", 1, "wgmma")],
+)
+def test_f32_is_rounded_or_truncated_on_its_way_to_wgmma(tf32, held, kept, name):
+    a, c = np.full((64, 16), 1 + 1.75 * 2**-10, f32), np.zeros((64, 16), f32)
+    b = np.eye(16, dtype=f32) * a[0, 0]
     with device("sm_90"):
-        used = instructions(product((64, 16, 16), tf32=tf32), laid_out(a, "n"), laid_out(np.eye(16, dtype=f32), "t"), c)
-    assert (c == 1 + kept * 2**-10).all() and used == {"mma tf32 tf32" if tf32 is True else "wgmma tf32 tf32"}
+        used = instructions(product((64, 16, 16), held, tf32), laid_out(a, "n"), laid_out(b, "t"), c)
+    assert (c == (1 + kept * 2**-10) ** 2).all() and used == {f"{name} tf32 tf32"}
+
+
+def test_a_window_that_is_also_loaded_keeps_all_its_bits():
+    @ox.kernel(block=128)
+    def both(a: Slice2D[f32], b: Slice2D[f32], c: MutSlice2D[f32]) -> None:
+        for x, y in tiles.pipeline(tiles.window(a, (0, 0), (64, 16)), tiles.window(b, (0, 0), (16, 16)), turns=1):
+            tiles.store(c, (0, 0), x.load() - tiles.mma(x, y.transpose(), tf32=True))
+
+    a, c = np.full((64, 16), 1 + 2**-20, f32), np.zeros((64, 16), f32)
+    with device("sm_90"):
+        both[1, 128](a, np.eye(16, dtype=f32), c)
+    assert (c == 2**-20).all()
 
 
 @ox.kernel(block=32)

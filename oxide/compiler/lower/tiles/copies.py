@@ -42,6 +42,7 @@ class WindowCopy:
         outer = tuple(axis for axis in reversed(range(rank - 2)) if axis not in self.order.repeating)
         box = (layout.width, layout.lines // blocks) + (1,) * len(outer)
         plan = BoxPlan(tuple(self.axes[axis] for axis in axes + outer), box, layout.swizzle)
+        plan = plan._replace(tf32=self.target.tile._replace(transposed=False) in b.rounded)
         tensor = b.tensor_map(self.parameter, plan)
         share = Integer(b, b.block_rank() if blocks > 1 else ir.ZERO) * box[1]
         # A box that is too far out for an i32 moves to another place that is wholly outside every array.

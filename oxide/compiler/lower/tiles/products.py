@@ -9,7 +9,7 @@ from oxide.compiler.ir import nodes as ir
 from oxide.compiler.ir.factors import left_factor
 from oxide.compiler.ir.integers import Integer
 from oxide.compiler.ir.layouts import CHUNK, FRAGMENT_COLUMNS, FRAGMENT_ROWS, RegisterLayout
-from oxide.compiler.ir.tiles import Mma, StagedTile
+from oxide.compiler.ir.tiles import ClipTile, Mma, StagedTile, staged
 from oxide.compiler.lower.tiles.factors import FactorWords
 from oxide.compiler.lower.tiles.stages import HOPPER, StageView, TileEmitter
 from oxide.compiler.operations import matrices
@@ -30,7 +30,9 @@ def suits_wgmma(b: TileEmitter, node: Mma) -> bool:
     """
     layout, role = node.results[0].layout, node.b.pipeline.consumers
     assert layout is not None
-    if b.arch != HOPPER or not role.is_warpgroups or layout.warps[0].base * ir.WARP % WARPGROUP or _rounds(node):
+    if b.arch != HOPPER or not role.is_warpgroups or layout.warps[0].base * ir.WARP % WARPGROUP:
+        return False
+    if _rounds(node) and not b.rounded.issuperset(map(_upright, staged(node))):
         return False
     left, right = node.a and b.view(node.a, b.thread).layout, b.view(_flipped(node.b), b.thread).layout
     if node.b.element.size != 2 and (right.by_columns or (left and left.by_columns)):
@@ -47,6 +49,18 @@ def _columns(layout: RegisterLayout) -> int:
 
 def _rounds(node: Mma) -> bool:
     return node.b.element is Scalar.F32 and not node.truncates
+
+
+def only_rounded(statements: Sequence[ir.Statement]) -> set[StagedTile]:
+    """The windows of f32 that nothing reads but products which round them."""
+    rounded, others = set[StagedTile](), set[StagedTile]()
+    for node in (node for node in statements if not isinstance(node, ClipTile)):
+        (rounded if isinstance(node, Mma) and _rounds(node) else others).update(map(_upright, staged(node)))
+    return {tile for tile in rounded - others if tile.pipeline.slots[tile.slot].array}
+
+
+def _upright(tile: StagedTile) -> StagedTile:
+    return tile._replace(transposed=False)
 
 
 def _flipped(tile: StagedTile) -> StagedTile:
@@ -70,7 +84,8 @@ class TileProduct:
     ) -> None:
         layout, role = node.results[0].layout, node.b.pipeline.consumers
         assert layout is not None
-        self.b, self.layout, self.words = b, layout, FactorWords(b, casts, _rounds(node))
+        rounds = _rounds(node) and not (node.a and b.rounded.issuperset(map(_upright, staged(node))))
+        self.b, self.layout, self.words = b, layout, FactorWords(b, casts, rounds)
         self.elements = node.a.element if node.a else node.operands[1].type, node.b.element
         self.total, self.columns = node.results[0].type, _columns(layout)
         rows, depth = layout.shape[0], node.b.shape[0]

@@ -41,6 +41,8 @@ class TileEmitter(Emitter):
         self.scratch = next(filter(is_scratch, kernel.arrays), None)
         self.inputs: dict[ir.Source, ir.Var] = {}
         self.maps: dict[tuple[int, BoxPlan], int] = {}
+        self.rounded: set[StagedTile] = set()
+        """The windows of f32 that TMA rounds to tf32 as it copies them."""
         self.held: dict[Pipeline, Integer] = {}
         """The number of the stage that each one's consumers hold."""
         self.thread = Integer(self, self.op("thread_idx", Scalar.U32, ir.Const(0, Scalar.I32)))

@@ -20,7 +20,7 @@ from oxide.compiler.launch import BoxPlan
 from oxide.compiler.lower.tiles import asynchrony, producers
 from oxide.compiler.lower.tiles.copies import clip
 from oxide.compiler.lower.tiles.pipelines import CommitGroups, Mbarriers, runs_out
-from oxide.compiler.lower.tiles.products import TileProduct, suits_wgmma
+from oxide.compiler.lower.tiles.products import TileProduct, only_rounded, suits_wgmma
 from oxide.compiler.lower.tiles.registers import TileRegisters
 from oxide.compiler.lower.tiles.sources import TileTarget
 from oxide.compiler.lower.tiles.stages import HOPPER, TileEmitter
@@ -33,7 +33,7 @@ from oxide.compiler.types import Scalar
 
 def lower_tiles(kernel: ir.Function, plan: Plan, target: TileTarget) -> tuple[ir.Function, Plan, tuple[BoxPlan, ...]]:
     """The kernel with no tile left in it, its plan, and the tensor maps that it takes. Its block may have grown."""
-    lowering = _TileLowering(kernel, target)
+    lowering = _TileLowering(kernel, plan, target)
     b, body = lowering.b, lowering.body(kernel.body)
     with b.into([]) as ending:
         lowering.stores.finish()
@@ -54,7 +54,7 @@ def lower_tiles(kernel: ir.Function, plan: Plan, target: TileTarget) -> tuple[ir
 
 
 class _TileLowering(TileRegisters):
-    def __init__(self, kernel: ir.Function, target: TileTarget) -> None:
+    def __init__(self, kernel: ir.Function, plan: Plan, target: TileTarget) -> None:
         statements = list(ir.walk(kernel.body))
         steps = [node for node in statements if isinstance(node, tiles.PipelineStep)]
         super().__init__(b := TileEmitter(kernel, target))
@@ -64,11 +64,13 @@ class _TileLowering(TileRegisters):
         self.casts: dict[ir.Value, ir.Value] = {}
         self.accumulators: dict[ir.Value, ir.Array] = {}
         """Of the loops' variables to which products are added in flight."""
+        unmapped = {step.pipeline for step in steps if not self.suits_tma(step)}
+        b.rounded = {tile for tile in only_rounded(statements) if tile.pipeline not in unmapped}
         self.wgmmas = {node for node in statements if isinstance(node, tiles.Mma) and suits_wgmma(b, node)}
         loaded = {tile.pipeline for node in statements if self.loads(node) for tile in tiles.staged(node)}
-        unmapped = {step.pipeline for step in steps if not self.suits_tma(step)}
         self.producer = None if unmapped else self.plan_producer(kernel)
-        self.stores = BulkStores(b, kernel, self.divisors, bool(self.producer) and (kernel.min_blocks or 1) == 1)
+        alone = bool(self.producer) and (kernel.min_blocks or 1) == 1
+        self.stores = BulkStores(b, kernel, self.divisors, plan.narrow, alone)
         self.rotations = producers.rotations(b, kernel, self.producer, loaded) if self.producer else {}
         self.protocols: Mapping[tiles.Pipeline, CommitGroups | Mbarriers | producers.Rotation] = self.rotations or {
             pipeline: CommitGroups(b, self.is_aligned)

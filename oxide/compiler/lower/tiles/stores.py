@@ -8,7 +8,7 @@ the stores under way are *drained*. A kernel that could tell other blocks about 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from oxide.compiler.analysis import ranges
@@ -107,14 +107,16 @@ class _Drains(Flow[_Arrays]):
 class BulkStores:
     """Chooses the stores that go by TMA, and takes their buffers from what shared memory is left."""
 
-    def __init__(self, b: TileEmitter, kernel: ir.Function, divisors: Divisibility, alone: bool) -> None:
+    def __init__(
+        self, b: TileEmitter, kernel: ir.Function, divisors: Divisibility, narrow: Set[ir.Var], alone: bool
+    ) -> None:
         """A block that is `alone` on its multiprocessor may take all the room."""
-        statements = list(ir.walk(kernel.body))
+        statements, self._divisors, self._narrow = list(ir.walk(kernel.body)), divisors, narrow
         self.b, self._warps = b, (kernel.block or (ir.WARP,))[0] // ir.WARP
         self._buffers = next((count for count in (2, 1) if self._has_room(count * self._warps * _BUFFER, alone)), 0)
         offered = [node for node in statements if isinstance(node, BulkStore) and node.operands]
         usable = b.arch >= HOPPER and b.stage_bytes and self._buffers and not any(map(_publishes, statements))
-        self.chosen = [node for node in offered if usable and self._suits(node, divisors)]
+        self.chosen = [node for node in offered if usable and self._suits(node)]
         exposed = _Drains(kernel, self.chosen).exposed if self.chosen else set()
         self.chosen = [node for node in self.chosen if node.slot.array not in exposed]
         self._drains = _Drains(kernel, self.chosen).drains if self.chosen else set()
@@ -132,9 +134,9 @@ class BulkStores:
         before, after = (gpu.blocks_per_multiprocessor(ir.WARP, 1, nbytes) for nbytes in (used, used + more))
         return b.arch == HOPPER and after > 0 and (alone or after >= min(before, 4))
 
-    def _suits(self, node: BulkStore, divisors: Divisibility) -> bool:
+    def _suits(self, node: BulkStore) -> bool:
         order, size = self.b.order(node.slot), node.slot.element.size
-        aligned = divisors.of(node.origin.left) * size % CHUNK == 0
+        aligned = self._divisors.of(node.origin.left) * size % CHUNK == 0
         return order.storable and aligned and size in (2, 4) and _is_in_fragments(node)
 
     def at_converge(self, node: ir.Statement) -> None:
@@ -171,8 +173,7 @@ class BulkStores:
         box = (panel.width, FRAGMENT_ROWS) + (1,) * len(plane)
         tensor = b.tensor_map(slot.array.parameter, BoxPlan(slot.axes[::-1], box, panel.swizzle))
         down, across = (x.to(Scalar.I32) for x in layout.of_warp(b.warp))
-        near = (Integer(b, b.index_op("min", x, FARTHEST_STORE)).to(Scalar.I32) for x in (top, left))
-        row, column = next(near) + down, next(near) + across
+        row, column = self._coordinate(top, slot.rows) + down, self._coordinate(left, slot.columns) + across
         outer = [b.cast(index, Scalar.I32) for index in reversed(plane)]
         target = ir.Place(slot.array, (ir.ZERO,) * len(slot.axes), 0, ir.TRUE)
         held = dict(zip(layout.offsets, node.operands[-layout.size :], strict=True))
@@ -192,6 +193,12 @@ class BulkStores:
                 corner = (column + first).value, (row + band).value, *outer
                 b.call(copies.tma_store(len(corner)), tensor, *corner, places=(target, self._byte(start)))
                 b.call(copies.BULK_COMMIT)
+
+    def _coordinate(self, origin: ir.Value, side: int) -> Integer:
+        """An origin as an i32 to which a tile's side can be added. One that is too far out stays past the edge."""
+        if origin not in self._narrow or self._divisors.of(origin) < side:
+            origin = self.b.index_op("min", origin, FARTHEST_STORE)
+        return Integer(self.b, origin).to(Scalar.I32)
 
     def _byte(self, offset: Integer, kind: Scalar = Scalar.U8) -> ir.Place:
         return self.b.place(self.b.shared(kind, self.b.stage_bytes // kind.size), offset // kind.size)
