@@ -7,7 +7,7 @@ from typing import Any
 
 import oxide as ox
 from oxide.errors import shown
-from oxide.library import activations, tensor_product, tiled_product
+from oxide.library import activations, partial_products, tensor_product, thin_product, tiled_product
 from oxide.library.calls import (
     NUMBERS,
     Array,
@@ -26,6 +26,7 @@ from oxide.library.calls import (
     unsuited,
     working,
 )
+from oxide.library.partial_products import Epilogue
 from oxide.target import MAX_GRID
 
 _MOST_BLOCKS = MAX_GRID[1]
@@ -55,27 +56,20 @@ def _formula(activation: object, kind: Scalar) -> Callable[[float], float] | Non
     return activations.FORMULAS.get(activation, activation)
 
 
-def _multiply(
-    call: Invocation,
-    a: Buffer,
-    b: Buffer,
-    c: Buffer,
-    alpha: Any,
-    beta: Any,
-    activation: Callable[[float], float] | None,
-    tf32: bool,
-) -> None:
-    """`c = activation(alpha * a @ b + beta * c)` for stacks of matrices of one type, where `c` is not empty.
+def _multiply(call: Invocation, a: Buffer, b: Buffer, c: Buffer, epilogue: Epilogue, tf32: bool) -> None:
+    """For stacks of matrices, where `c` is not empty.
 
     A kernel may put the stack along its grid's z and tiles of at least 64 rows along its y.
     """
-    kind = kind_of(c)
-    suits_cores = kind in (Scalar.F16, Scalar.BF16) or (kind is Scalar.F32 and tf32)
-    kernels = tensor_product if suits_cores and c._form.context.arch >= tensor_product.MIN_ARCH else tiled_product
+    kind = kind_of(a)
+    suits_cores = kind.size == 1 or (kind.is_float and kind.size == 2) or (kind is Scalar.F32 and tf32)
+    suits_cores &= c._form.context.arch >= tensor_product.MIN_ARCH
+    is_thin = min(c.shape[1:]) <= (1 if suits_cores else thin_product.MOST_ROWS)
+    kernels = thin_product if is_thin else tensor_product if suits_cores else tiled_product
     try:
-        kernels.multiply(call, a, b, c, alpha, beta, activation)
+        kernels.multiply(call, a, b, c, epilogue)
     except ox.CompileError as error:
-        if activation is None or error.filename != kernels.__file__:
+        if epilogue.activation is None or error.filename not in (kernels.__file__, partial_products.__file__):
             raise
         problem = f"`activation` does not suit a matrix of {kind}"
         raise unsuited(error, problem, "give it one parameter, and let it return a number") from None
@@ -94,10 +88,11 @@ def matmul(
 ) -> Buffer:
     """`alpha * (a @ b) + beta * out`, with NumPy's rules for vectors and for stacks of matrices.
 
-    Both have one type, which is the result's. Where `beta` is 0, `out` is not read, so it may hold anything.
+    Both have one type, which is the result's unless `out` has the wider one that the products are summed in: f32 for
+    halves and 8-bit floats, and i32 for narrow integers. Where `beta` is 0, `out` is not read, so it may hold anything.
     `activation` is applied to each element before it is rounded and stored: one of the library's, such as `gelu`, or a
-    function of one number. From sm_80, f16 and bf16 use the tensor cores, and so does f32 if `tf32` lets its factors be
-    rounded to 10 bits of fraction.
+    function of one number. From sm_80, halves and 8-bit types use the tensor cores, and so does f32 if `tf32` lets its
+    factors be rounded to 10 bits of fraction.
     """
     with Invocation("matmul", stream, out, a=a, b=b) as call:
         left, right = call.input("a", NUMBERS), call.input("b", NUMBERS)
@@ -117,20 +112,21 @@ def matmul(
             raise Refusal(f"{shapes}, whose leading axes do not broadcast together", fix)
         tf32 = flag(tf32, "tf32")
         alpha, beta = _factor(alpha, "alpha", kind), _factor(beta, "beta", kind)
-        formula = _formula(activation, kind)
+        epilogue = Epilogue(None if alpha == 1 else alpha, beta or None, _formula(activation, kind))
         if beta and out is None:
             raise Refusal("`beta` scales `out`, but there is none", "pass out=, or leave `beta` at 0")
 
-        result, count = call.output((*stack, *tail), kind, read=bool(beta)), math.prod(stack)
+        wide = call.out_item is not None and call.out_item.scalar is working(kind)
+        result, count = call.output((*stack, *tail), working(kind) if wide else kind, read=bool(beta)), math.prod(stack)
         if result.size:
             left = call.reading(broadcast(left, (*stack, m, depth)), count, m, depth)
             right = call.reading(broadcast(right, (*stack, depth, n)), count, depth, n)
             c = call.writing(result, count, m, n, read=bool(beta))
             if count <= _MOST_BLOCKS and m <= 64 * _MOST_BLOCKS:
-                _multiply(call, left, right, c, alpha, beta, formula, tf32)
+                _multiply(call, left, right, c, epilogue, tf32)
                 return result
             for first in range(0, count, _MOST_BLOCKS):
                 for row in range(0, m, 64 * _MOST_BLOCKS):
                     some, band = slice(first, first + _MOST_BLOCKS), slice(row, row + 64 * _MOST_BLOCKS)
-                    _multiply(call, left[some, band], right[some], c[some, band], alpha, beta, formula, tf32)
+                    _multiply(call, left[some, band], right[some], c[some, band], epilogue, tf32)
         return result

@@ -1,73 +1,80 @@
-"""The matrix product on the tensor cores. Tiles choose the instructions and the copies; this chooses their sizes."""
+"""The matrix product on the tensor cores. Tiles choose the instructions and the copies, and `tilings` their sizes."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import oxide as ox
-from oxide import Const, DisjointSlice3D, MutSlice3D, Slice3D, f32
-from oxide.experimental import tiles
-from oxide.library.calls import WIDEST, Buffer, Invocation, broadcast, ceil_div, kind_of
-from oxide.library.groups import ENOUGH_BLOCKS
+from oxide import Const, DisjointSlice3D, MutSlice3D, Slice3D, tiles
+from oxide.library import tilings
+from oxide.library.calls import WIDEST, Buffer, Invocation, broadcast, ceil_div, kind_of, number, working
+from oxide.library.partial_products import Epilogue, in_parts
 
 T = TypeVar("T", bound=float)
+A = TypeVar("A", bound=float)
+R = TypeVar("R", bound=float)
 
 MIN_ARCH = 80
-_GROUP = 8
 _WORTH_PADDING = 256
 """An operand is copied to align it if each of its elements is used at least this often."""
 _MOST_PADDED_LINES = 65535
-
-
-class TileConfig(NamedTuple):
-    threads: int
-    rows: int
-    columns: int
-    depth: int
-    stages: int
-
-
-def tilings(element_size: int, arch: int) -> tuple[TileConfig, ...]:
-    """The first does most arithmetic for each byte, and the last makes most blocks."""
-    if (element_size, arch) == (2, 90):
-        # Two warpgroups alternate at wgmma.
-        return TileConfig(256, 128, 256, 64, 4), TileConfig(256, 128, 128, 64, 3), TileConfig(128, 64, 64, 64, 4)
-    # The larger takes 48 KB, so that several blocks share a multiprocessor.
-    return TileConfig(128, 128, 128, 64 // element_size, 3), TileConfig(128, 64, 64, 64 // element_size, 4)
+_IMPRECISE_DEPTH = 512
+"""The tensor cores sum 8-bit floats with few bits, so their sums move to f32 after this much of the depth."""
 
 
 @functools.cache
-def _kernel(threads: int) -> ox.Kernel[...]:
-    @ox.kernel(block=threads)
+def _kernel(threads: int, cluster: int) -> ox.Kernel[...]:
+    @ox.kernel(block=threads, cluster=cluster if cluster > 1 else None)
     def multiply_on_tensor_cores(
         a: Slice3D[T],
         b: Slice3D[T],
-        c: MutSlice3D[T],
-        alpha: f32,
-        beta: f32 | None,
+        c: MutSlice3D[R],
+        zero: A,
+        alpha: A | None,
+        beta: A | None,
         activation: Callable[[float], float] | None,
+        parts: int | None,
         rows: Const[int],
         columns: Const[int],
         depth: Const[int],
         stages: Const[int],
-        group: Const[int],
+        persistent: Const[bool],
+        stretch: Const[int],
     ) -> None:
-        # Blocks that run together cover `group` rows of tiles, not one, so they find more of `b` in the L2 cache.
-        across, down = divmod(ox.block.idx.x, group)
-        plane, top, left = ox.block.idx.z, (ox.block.idx.y * group + down) * rows, across * columns
-        if top >= c.shape[1]:
-            return
-        along_a = tiles.window(a[plane], (top, 0), (rows, depth), step=(0, depth))
-        down_b = tiles.window(b[plane], (0, left), (depth, columns), step=(depth, 0))
-        accumulator = tiles.zeros((rows, columns))
-        for x, y in tiles.pipeline(along_a, down_b, turns=(a.shape[2] + depth - 1) // depth, stages=stages):
-            accumulator = tiles.mma(x, y, accumulator, tf32=True)
-        if beta is None:
-            accumulator = alpha * accumulator
-        else:
-            old = tiles.load(c[plane], (top, left), (rows, columns))
-            accumulator = tiles.map(lambda new, was: alpha * new + beta * was, accumulator, old)
-        tiles.store(c[plane], (top, left), accumulator if activation is None else tiles.map(activation, accumulator))
+        """Each plane of `a` and `b` gives `parts` of `c`. With a `stretch`, it sums so many steps at a time."""
+        for plane, top, left in tiles.schedule(c.shape, (rows, columns)):
+            source, first, last = plane, 0, (a.shape[2] + depth - 1) // depth
+            if parts is not None:
+                source, part = divmod(plane, max(parts, 1))
+                first, last = part * last // max(parts, 1), (part + 1) * last // max(parts, 1)
+
+            def product(
+                start: int, stop: int, source: int = source, top: int = top, left: int = left
+            ) -> tiles.Tile[Any]:
+                along_a = tiles.window(a[source], (top, start * depth), (rows, depth), step=(0, depth))
+                down_b = tiles.window(b[source], (start * depth, left), (depth, columns), step=(depth, 0))
+                sums: tiles.Tile[Any] = tiles.full((rows, columns), ox.cast(A, 0))
+                for x, y in tiles.pipeline(along_a, down_b, turns=stop - start, stages=stages, producer=persistent):
+                    sums = tiles.mma(x, y, sums, tf32=True)
+                return sums
+
+            if stretch:
+                total: tiles.Tile[Any] = tiles.zeros((rows, columns))
+                for start in range(first, last, stretch):
+                    total += product(start, min(start + stretch, last))
+            else:
+                total = product(first, last)
+            if alpha is not None:
+                total = alpha * total
+            if beta is not None:
+                old = tiles.load(c[plane], (top, left), (rows, columns))
+                total = tiles.map(lambda new, was: new + beta * ox.cast(A, was), total, old)
+            if activation is not None:
+                total = tiles.map(activation, total)
+            tiles.store(c[plane], (top, left), tiles.map(lambda value: ox.cast(R, value), total))
+            if not persistent:
+                # There is a block for each tile, and with no loop round it the main loop keeps its addresses.
+                break
 
     return multiply_on_tensor_cores
 
@@ -79,14 +86,19 @@ def copy_lines(source: Slice3D[T], target: DisjointSlice3D[T]) -> None:
         target[idx] = source[idx]
 
 
-def _aligned(call: Invocation, stack: Buffer) -> Buffer:
-    """The same matrices, copied if need be so that their lines start on whole chunks, as asynchronous copies need."""
+def _aligned(call: Invocation, stack: Buffer, deep: bool) -> Buffer:
+    """The same matrices, copied if need be so that their lines start on whole chunks, as asynchronous copies need.
+
+    With `deep`, the lines must also be the rows.
+    """
     form, run = stack._form, WIDEST // kind_of(stack).size
     steps = [stride for length, stride in zip(form.shape, form.strides, strict=True) if length > 1]
-    is_aligned = form.alignment == WIDEST and 1 in form.strides[1:] and sum(step % run != 0 for step in steps) <= 1
+    is_aligned = (
+        form.alignment == WIDEST and 1 in form.strides[1 + deep :] and sum(step % run != 0 for step in steps) <= 1
+    )
     if is_aligned or not stack.size or max(stack.shape[1:]) > _MOST_PADDED_LINES:
         return stack
-    if abs(form.strides[1]) < abs(form.strides[2]):
+    if not deep and abs(form.strides[1]) < abs(form.strides[2]):
         return _padded(call, stack.transpose(0, 2, 1), run).transpose(0, 2, 1)
     return _padded(call, stack, run)
 
@@ -98,25 +110,23 @@ def _padded(call: Invocation, stack: Buffer, run: int) -> Buffer:
     return broadcast(copy, stack.shape)
 
 
-def multiply(
-    call: Invocation,
-    a: Buffer,
-    b: Buffer,
-    c: Buffer,
-    alpha: Any,
-    beta: Any,
-    activation: Callable[[float], float] | None,
-) -> None:
-    count, m, n = c.shape
-    choices = tilings(kind_of(c).size, c._form.context.arch)
+def plan(a: Buffer, c: Buffer, reads_c: bool = False) -> tilings.Tiling:
+    kind, context = kind_of(a), c._form.context
+    # Beside the sums, 8-bit floats need registers for a second set, and `beta` for the old values.
+    widest = 128 if kind.is_float8 or (reads_c and kind_of(c).size == 4) else 192 if reads_c else 256
+    choices = tilings.configs(kind.size, context.arch, widest)
+    return tilings.choose(choices, (*c.shape, a.shape[2]), kind.size, context.backend.limits.multiprocessors)
 
-    def fills_the_gpu(t: TileConfig) -> bool:
-        blocks = count * ceil_div(m, t.rows) * ceil_div(n, t.columns)
-        return bool(m > t.rows // 2 and n > t.columns // 2 and blocks >= ENOUGH_BLOCKS)
 
-    threads, rows, columns, depth, stages = next(filter(fills_the_gpu, choices), choices[-1])
-    a, b = _aligned(call, a) if n >= _WORTH_PADDING else a, _aligned(call, b) if m >= _WORTH_PADDING else b
-    group = _GROUP if m >= 2 * _GROUP * rows else 1
-    grid = (ceil_div(n, columns) * group, ceil_div(m, rows * group), count)
-    launch = _kernel(threads)[grid, threads, call.stream]
-    launch(a, b, c, alpha, beta if beta else None, activation, rows, columns, depth, stages, group)
+def multiply(call: Invocation, a: Buffer, b: Buffer, c: Buffer, epilogue: Epilogue) -> None:
+    (_, m, n), kind = c.shape, kind_of(a)
+    (threads, rows, columns, depth, stages, cluster, persistent), parts, blocks, _, _ = plan(
+        a, c, epilogue.beta is not None
+    )
+    # The tensor cores' loads transpose only halves.
+    a = _aligned(call, a, kind.size == 1) if n >= _WORTH_PADDING else a
+    b = _aligned(call, b.transpose(0, 2, 1), kind.size == 1).transpose(0, 2, 1) if m >= _WORTH_PADDING else b
+    launch, zero = _kernel(threads, cluster)[blocks, threads, call.stream], number(working(kind))
+    sizes = rows, columns, depth, stages, persistent, _IMPRECISE_DEPTH // depth * kind.is_float8
+    split = parts if parts > 1 else None
+    in_parts(call, a, c, epilogue, parts, lambda sums, ending: launch(a, b, sums, zero, *ending, split, *sizes))

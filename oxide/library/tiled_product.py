@@ -7,20 +7,25 @@ one wide access long.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import oxide as ox
 from oxide import Const, MutSlice2D, MutSlice3D, Slice2D, Slice3D
 from oxide.library.calls import WIDEST, Buffer, Invocation, ceil_div, kind_of, working
+from oxide.library.calls import number as scalar
 from oxide.library.groups import ENOUGH_BLOCKS, THREADS, WARP
+from oxide.library.partial_products import Epilogue, finish, in_parts
 
 T = TypeVar("T", bound=float)
 A = TypeVar("A", bound=float)
+R = TypeVar("R", bound=float)
 
 _SIDE = 16
 """The block's threads form a square with this side."""
 _SLAB = 16
 """The depth of a slab."""
+_LEAST_PART = 512
+"""Of a depth that is split."""
 _PADDING = 4
 """It puts the two halves of a warp in different banks when they store a slab transposed."""
 
@@ -93,8 +98,9 @@ def _accumulate(a: Slice2D[A], b: Slice2D[A], accumulator: MutSlice2D[A], y: int
 def multiply_tiles(
     a: Slice3D[T],
     b: Slice3D[T],
-    c: MutSlice3D[T],
-    alpha: A,
+    c: MutSlice3D[R],
+    zero: A,
+    alpha: A | None,
     beta: A | None,
     activation: Callable[[float], float] | None,
     tile: Const[int],
@@ -135,33 +141,37 @@ def multiply_tiles(
             if row < c.shape[1] and column + (width if whole else 1) <= c.shape[2]:
                 for k in ox.unroll(range(width)):
                     if whole or column + k < c.shape[2]:
-                        value = alpha * accumulator[i, square * width + k]
-                        if beta is not None:
-                            value += beta * ox.cast(A, c[plane, row, column + k])
-                        c[plane, row, column + k] = ox.cast(T, value if activation is None else activation(value))
+                        finish(c, (plane, row, column + k), accumulator[i, square * width + k], alpha, beta, activation)
 
 
 def _is_transposed(stack: Buffer) -> bool:
     return min(stack.shape[1:]) > 1 and abs(stack.strides[1]) < abs(stack.strides[2])
 
 
-def multiply(
-    call: Invocation,
-    a: Buffer,
-    b: Buffer,
-    c: Buffer,
-    alpha: Any,
-    beta: Any,
-    activation: Callable[[float], float] | None,
-) -> None:
+def _split(a: Buffer, b: Buffer, tiles: int) -> tuple[Buffer, Buffer]:
+    """A product with too few tiles as a stack of shallower ones, if its depth divides into whole slabs."""
+    (count, m, depth), n = a.shape, b.shape[2]
+    most = min(2 * ENOUGH_BLOCKS // tiles, depth // _LEAST_PART) if count == 1 else 1
+    if (parts := next((parts for parts in range(most, 1, -1) if depth % (parts * _SLAB) == 0), 1)) == 1:
+        return a, b
+    each, (_, *along), (_, *down) = depth // parts, a._form.strides, b._form.strides
+    left = a._view(0, (parts, m, each), (each * along[1], *along))
+    return left, b._view(0, (parts, each, n), (each * down[0], *down))
+
+
+def multiply(call: Invocation, a: Buffer, b: Buffer, c: Buffer, epilogue: Epilogue) -> None:
     count, m, n = c.shape
-    width = WIDEST // working(kind_of(c)).size
+    work = working(kind_of(a))
+    width = WIDEST // work.size
     # A large tile does twice the arithmetic for each load, but a small product has too few to go round.
     # Nor would its accumulator fit in the registers of two blocks if they had 64 bits.
     large = width > 2 and min(m, n) > 64 and count * ceil_div(m, 128) * ceil_div(n, 128) >= ENOUGH_BLOCKS
     tile = 128 if large else 64
+    a, b = _split(a, b, ceil_div(m, tile) * ceil_div(n, tile))
     a_deep, b_deep = not _is_transposed(a), _is_transposed(b)
     a, b = a if a_deep else a.transpose(0, 2, 1), b.transpose(0, 2, 1) if b_deep else b
-    whole = not any(stack.shape[2] % width for stack in (a, b, c))
-    launch = multiply_tiles[(ceil_div(n, tile), ceil_div(m, tile), count), THREADS, call.stream]
-    launch(a, b, c, alpha, beta if beta else None, activation, tile, width, a_deep, b_deep, whole)
+    sizes = tile, width, a_deep, b_deep, not any(stack.shape[2] % width for stack in (a, b, c))
+    launch = multiply_tiles[(ceil_div(n, tile), ceil_div(m, tile), len(a)), THREADS, call.stream]
+    in_parts(
+        call, a, c, epilogue, len(a) // count, lambda sums, ending: launch(a, b, sums, scalar(work), *ending, *sizes)
+    )

@@ -1,6 +1,7 @@
 """`matmul` in half precision and tf32, by each architecture's path, against float64 NumPy."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -10,11 +11,12 @@ from benchmarks import sass, tensor_cores
 from benchmarks.contenders.cases import ACTIVATIONS
 from examples import attention
 from oxide import DeviceBuffer, library
-from oxide.library import activations, tensor_product
+from oxide.library import activations, tilings
 from tests import standin
 from tests.support.numerics import assert_close, assert_same, misaligned
 
 rng = np.random.default_rng(0)
+CUBE = tensor_cores.CUBES[0]
 needs_sass = pytest.mark.skipif(sass.disassembler() is None, reason="nvdisasm is missing")
 
 
@@ -49,7 +51,13 @@ def launched(monkeypatch):
     return found
 
 
-def test_each_architecture_takes_its_path(arch, launched):
+def only(monkeypatch, number, parts=1):
+    """Make every product take this one of the tilings that its GPU has, in so many parts."""
+    monkeypatch.setattr(tilings, "choose", lambda choices, *rest: tilings.priced(choices[number], parts, *rest))
+
+
+def test_each_architecture_takes_its_path(arch, launched, monkeypatch):
+    only(monkeypatch, 0)
     a, b = noise(ox.bf16, 70, 200), noise(ox.bf16, 200, 88)
     assert_close(library.matmul(a, b), exact(a, b), ox.bf16, floor=0.01)
     used = {name for name in ("wgmma.mma_async", "mma.sync", "cp.async.bulk", "cp.async.cg") if name in launched[0]}
@@ -65,7 +73,7 @@ def test_ragged_and_empty_shapes(arch):
 
 @pytest.mark.parametrize("columns", [264, 120])
 def test_large_tiles_with_every_option(arch, monkeypatch, columns):
-    monkeypatch.setattr(tensor_product, "ENOUGH_BLOCKS", 0)
+    only(monkeypatch, 0)
     a, b, c = noise(ox.f16, 2, 130, 136), noise(ox.f16, columns, 136), noise(ox.f16, 2, 130, columns)
     expected, slope = 0.5 * exact(a, b.T) - 2 * c, 0.25
     result = library.matmul(
@@ -75,9 +83,50 @@ def test_large_tiles_with_every_option(arch, monkeypatch, columns):
 
 
 def test_tall_products_are_walked_in_groups(monkeypatch):
-    monkeypatch.setattr(tensor_product, "ENOUGH_BLOCKS", 10**6)
+    only(monkeypatch, -1)
     a, b = rng.integers(-3, 4, (1100, 24)).astype(ox.f16), rng.integers(-3, 4, (24, 136)).astype(ox.f16)
     assert_same(library.matmul(a, b), a @ b)
+
+
+@pytest.mark.parametrize("number", range(len(tilings.configs(2, 90))))
+def test_each_of_hoppers_tilings(monkeypatch, number):
+    only(monkeypatch, number)
+    a, b = rng.integers(-2, 3, (270, 264)).astype(ox.f16), rng.integers(-2, 3, (264, 280)).astype(ox.f16)
+    with ox.Device("cpu", sanitize=True):
+        x, y = DeviceBuffer.from_host(a), DeviceBuffer.from_host(b.T.copy()).T if number % 2 else b
+        assert_same(library.matmul(x, y), exact(a, b).astype(ox.f16))
+
+
+@pytest.mark.parametrize("parts", [3, 40])
+def test_a_split_depth_gets_its_epilogue_once(arch, monkeypatch, parts):
+    only(monkeypatch, -1, parts)
+    a, b, c = noise(ox.f16, 2, 17, 1040), noise(ox.f16, 2, 1040, 24), noise(ox.f16, 2, 17, 24)
+    expected = np.maximum(0.5 * exact(a, b) - 2 * c, 0)
+    assert_close(library.matmul(a, b, alpha=0.5, beta=-2, activation=library.relu, out=c), expected, ox.f16, floor=1)
+
+
+@pytest.mark.parametrize(("dtype", "wide"), [(ox.bf16, ox.f32), (ox.f8e5m2, ox.f32), (ox.u8, ox.i32), (ox.i8, ox.i32)])
+def test_narrow_factors_give_a_wide_result(arch, dtype, wide):
+    a, b = rng.integers(0, 8, (70, 1100)), rng.integers(0, 8, (1100, 40))
+    out = np.ones((70, 40), wide)
+    library.matmul(a.astype(dtype), b.astype(dtype), beta=3, out=out)
+    np.testing.assert_array_equal(out, a @ b + 3)
+
+
+@pytest.mark.parametrize("dtype", [ox.f32, ox.f16, ox.i8])
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 4096, 40), (1, 70, 333), (3, 2051, 64), (300, 2048, 1), (2, 9000, 2)])
+def test_vectors_and_few_rows(dtype, m, k, n):
+    a, b = rng.integers(-1, 2, (m, k)), rng.integers(-1, 2, (k, n))
+    with ox.Device("cpu", sanitize=True):
+        for y in (b.astype(dtype), DeviceBuffer.from_host(b.T.astype(dtype, order="C")).T):
+            assert_same(library.matmul(a.astype(dtype), y), (a @ b).astype(dtype))
+
+
+@pytest.mark.parametrize("multiprocessors", [1, 78, 114, 132])
+def test_the_tiles_suit_the_number_of_multiprocessors(multiprocessors):
+    for m, n, k, _ in tensor_cores.LAYERS:
+        tiling = tilings.choose(tilings.configs(2, 90), (1, m, n, k), 2, multiprocessors)
+        assert tiling.busy >= 0.75 and tiling.blocks <= max(multiprocessors, tiling.config.cluster)
 
 
 def test_a_misaligned_operand_that_is_much_used_is_copied_once(launched):
@@ -138,19 +187,32 @@ def test_a_bad_activation(dtype, activation, words):
 
 @needs_sass
 @pytest.mark.parametrize(("transposed", "activation"), [("", None), ("ab", library.gelu)])
-def test_hoppers_main_loop_is_wgmma_fed_by_tma(transposed, activation):
-    code = tensor_cores.product_code("sm_90", transposed=transposed, activation=activation)
-    assert code.count("HGMMA.64x256x16") == 4 and code.count("UTMALDG") >= 2 and code.stages >= 3
+def test_hoppers_main_loop_only_multiplies(transposed, activation):
+    kernel = tensor_cores.planned(CUBE, transposed=transposed, activation=activation)
+    code = tensor_cores.code_of(kernel.compiled)
+    assert code.count("HGMMA.64x256x16") == 4 and kernel.blocks == 132
     assert (code.spilled_bytes, code.warnings) == (0, [])
-    # One wait covers all four, and no thread copies anything or waits for the whole block.
-    assert [code.count(name) for name in ("WARPGROUP.DEPBAR", "BAR.SYNC", "LDG.", "LDS", "STS")] == [1, 0, 0, 0, 0]
-    # A thread stores 16 runs, by one path where a run is inside the result and by another at its edge. All are wide.
-    assert ["STG.E.128" in line for line in code.everything if "STG" in line] == [True] * 32
+    # Its one wait leaves a product in flight, and no thread copies anything or waits for the whole block.
+    assert [line for line in code.loop if "DEPBAR" in line] == ["WARPGROUP.DEPBAR.LE gsb0, 0x1"]
+    assert not any(code.count(name) for name in ("BAR.SYNC", "UTMALDG", "LDG.", "LDS", "STS"))
+    assert {re.search(r"UTMASTG|STSM|STG\.", line)[0] for line in code.epilogue if re.search("STG|STSM", line)} == {
+        "STSM",
+        "UTMASTG",
+    }
+    assert any("MULTICAST" in line for line in code.everything)
+
+
+@needs_sass
+@pytest.mark.parametrize("name", ["fp8", "int8", "tf32"])
+def test_other_types_have_a_shorter_main_loop_than_tritons(name):
+    code = tensor_cores.code_of(tensor_cores.planned(CUBE._replace(type=name)).compiled)
+    assert sum("GMMA.64x" in line for line in code.loop) == 4 and (code.spilled_bytes, code.warnings) == (0, [])
+    assert len(code.loop) <= len(tensor_cores.tritons_loop(name))
 
 
 @needs_sass
 def test_amperes_main_loop_is_mma_fed_by_asynchronous_copies():
-    code = tensor_cores.product_code("sm_80")
+    code = tensor_cores.code_of(tensor_cores.planned(CUBE, "A100", transposed="").compiled)
     assert [code.count(name) for name in ("HMMA.16816", "LDSM", "BAR.SYNC")] == [64, 20, 1]
     assert code.count("LDGSTS") >= 8 and (code.spilled_bytes, code.warnings) == (0, [])
 
@@ -158,8 +220,8 @@ def test_amperes_main_loop_is_mma_fed_by_asynchronous_copies():
 def test_the_benchmark_checks_and_times_both_sides():
     pytest.importorskip("torch")
     with ox.Device("cpu"):
-        first, *others = tensor_cores.race("cpu", [64], rounds=1, repeats=1)
-    assert first.limit == first.baseline / 0.9 and first.value > 0 and len(others) == 3
+        first, *others = tensor_cores.race("cpu", [tensor_cores.Product(32, 64, 64)], 0.95, variants=True, repeats=1)
+    assert first.limit == first.baseline / 0.95 and first.value > 0 and len(others) == 3
 
 
 @pytest.mark.parametrize(
