@@ -110,19 +110,19 @@ def _padded(call: Invocation, stack: Buffer, run: int) -> Buffer:
     return broadcast(copy, stack.shape)
 
 
-def plan(a: Buffer, c: Buffer, reads_c: bool = False) -> tilings.Tiling:
+def _plan(a: Buffer, c: Buffer, epilogue: Epilogue) -> tilings.Tiling:
     kind, context = kind_of(a), c._form.context
-    # Beside the sums, 8-bit floats need registers for a second set, and `beta` for the old values.
-    widest = 128 if kind.is_float8 or (reads_c and kind_of(c).size == 4) else 192 if reads_c else 256
+    # Beside the sums, 8-bit floats need registers for a second set, and an epilogue for its own values.
+    reads_c = epilogue.beta is not None
+    widest = 192 if reads_c or epilogue.activation else 256
+    widest = 128 if kind.is_float8 or (reads_c and kind_of(c).size == 4) else widest
     choices = tilings.configs(kind.size, context.arch, widest)
     return tilings.choose(choices, (*c.shape, a.shape[2]), kind.size, context.backend.limits.multiprocessors)
 
 
 def multiply(call: Invocation, a: Buffer, b: Buffer, c: Buffer, epilogue: Epilogue) -> None:
     (_, m, n), kind = c.shape, kind_of(a)
-    (threads, rows, columns, depth, stages, cluster, persistent), parts, blocks, _, _ = plan(
-        a, c, epilogue.beta is not None
-    )
+    (threads, rows, columns, depth, stages, cluster, persistent), parts, blocks, _, _ = _plan(a, c, epilogue)
     # The tensor cores' loads transpose only halves.
     a = _aligned(call, a, kind.size == 1) if n >= _WORTH_PADDING else a
     b = _aligned(call, b.transpose(0, 2, 1), kind.size == 1).transpose(0, 2, 1) if m >= _WORTH_PADDING else b

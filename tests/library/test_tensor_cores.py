@@ -124,9 +124,9 @@ def test_vectors_and_few_rows(dtype, m, k, n):
 
 @pytest.mark.parametrize("multiprocessors", [1, 78, 114, 132])
 def test_the_tiles_suit_the_number_of_multiprocessors(multiprocessors):
-    for m, n, k, _ in tensor_cores.LAYERS:
-        tiling = tilings.choose(tilings.configs(2, 90), (1, m, n, k), 2, multiprocessors)
-        assert tiling.busy >= 0.75 and tiling.blocks <= max(multiprocessors, tiling.config.cluster)
+    chosen = [tilings.choose(tilings.configs(2, 90), (1, *x[:3]), 2, multiprocessors) for x in tensor_cores.LAYERS]
+    assert all(tiling.blocks <= max(multiprocessors, tiling.config.cluster) for tiling in chosen)
+    assert np.mean([tiling.busy for tiling in chosen]) >= 0.9
 
 
 def test_a_misaligned_operand_that_is_much_used_is_copied_once(launched):
@@ -190,7 +190,7 @@ def test_a_bad_activation(dtype, activation, words):
 def test_hoppers_main_loop_only_multiplies(transposed, activation):
     kernel = tensor_cores.planned(CUBE, transposed=transposed, activation=activation)
     code = tensor_cores.code_of(kernel.compiled)
-    assert code.count("HGMMA.64x256x16") == 4 and kernel.blocks == 132
+    assert code.count("HGMMA.64x128x16" if activation else "HGMMA.64x256x16") == 4 and kernel.blocks == 132
     assert (code.spilled_bytes, code.warnings) == (0, [])
     # Its one wait leaves a product in flight, and no thread copies anything or waits for the whole block.
     assert [line for line in code.loop if "DEPBAR" in line] == ["WARPGROUP.DEPBAR.LE gsb0, 0x1"]
