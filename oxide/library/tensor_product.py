@@ -71,7 +71,8 @@ def _kernel(threads: int, cluster: int) -> ox.Kernel[...]:
                 total = tiles.map(lambda new, was: new + beta * ox.cast(A, was), total, old)
             if activation is not None:
                 total = tiles.map(activation, total)
-            tiles.store(c[plane], (top, left), tiles.map(lambda value: ox.cast(R, value), total))
+            result: tiles.Tile[Any] = tiles.map(lambda value: ox.cast(R, value), total)
+            tiles.store(c[plane], (top, left), result)
             if not persistent:
                 # There is a block for each tile, and with no loop round it the main loop keeps its addresses.
                 break
