@@ -72,7 +72,7 @@ def scan_rows(
         carry = ox.cast(A, tile.shuffle(before + run[width - 1], lanes - 1))
 
 
-@ox.kernel(block=THREADS)
+@ox.kernel(block=THREADS, requires=lambda x, ends: x.shape[2] > 0 and (ends is None or ends.shape[1] > 0))
 def scan_columns(x: Slice3D[T], ends: Slice3D[A] | None, out: MutSlice3D[R], zero: A) -> None:
     """The same for a thread and a column."""
     piece, column = divmod(ox.thread.index_1d().get(), x.shape[2])
