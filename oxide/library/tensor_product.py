@@ -111,7 +111,7 @@ def _padded(call: Invocation, stack: Buffer, run: int) -> Buffer:
     return broadcast(copy, stack.shape)
 
 
-def _plan(a: Buffer, c: Buffer, epilogue: Epilogue) -> tilings.Tiling:
+def _plan(a: Buffer, c: Buffer, epilogue: Epilogue) -> tilings.TileChoice:
     kind, context = kind_of(a), c._form.context
     # Beside the sums, 8-bit floats need registers for a second set, and an epilogue for its own values.
     reads_c = epilogue.beta is not None

@@ -35,7 +35,7 @@ class TileConfig(NamedTuple):
     """One block for each multiprocessor, with a producer warp."""
 
 
-class Tiling(NamedTuple):
+class TileChoice(NamedTuple):
     config: TileConfig
     parts: int
     blocks: int
@@ -64,7 +64,9 @@ def configs(element_size: int, arch: int, widest: int = 256) -> tuple[TileConfig
     )
 
 
-def priced(config: TileConfig, parts: int, sizes: tuple[int, int, int, int], size: int, multiprocessors: int) -> Tiling:
+def priced(
+    config: TileConfig, parts: int, sizes: tuple[int, int, int, int], size: int, multiprocessors: int
+) -> TileChoice:
     """`sizes` are the planes, the rows, the columns and the depth, and `size` is that of a factor's element."""
     (planes, m, n, k), (_, rows, columns, depth, _, cluster, persistent) = sizes, config
     units = planes * parts * ceil_div(m, rows * cluster) * cluster * ceil_div(n, columns)
@@ -79,13 +81,15 @@ def priced(config: TileConfig, parts: int, sizes: tuple[int, int, int, int], siz
     cycles = waves * (ceil_div(ceil_div(k, depth), parts) * iteration + _TILE + rows * columns / 64)
     if parts > 1:
         cycles += _LAUNCH + 2 * 4 * planes * parts * m * n / (_MEMORY_BYTES * multiprocessors)
-    return Tiling(config, parts, min(units, places) if persistent else units, units / (waves * multiprocessors), cycles)
+    return TileChoice(
+        config, parts, min(units, places) if persistent else units, units / (waves * multiprocessors), cycles
+    )
 
 
 @functools.lru_cache(maxsize=1024)
 def choose(
     choices: tuple[TileConfig, ...], sizes: tuple[int, int, int, int], size: int, multiprocessors: int
-) -> Tiling:
+) -> TileChoice:
     found = []
     for config in choices:
         whole = priced(config, 1, sizes, size, multiprocessors)
