@@ -1,7 +1,8 @@
 """Ready kernels, written in oxide's own safe language.
 
 Each function takes what a launch takes, at any shape, stride and alignment, and returns a `DeviceBuffer`. `out=` gives
-the array to write, which must not overlap an input, and `stream=` the stream to work on. Halves are computed in f32.
+the array to write, and `stream=` the stream to work on. `out` must not overlap an input, except that for `map` and the
+activations it may be exactly one. Halves are computed in f32.
 """
 
 from oxide.library.activations import (
@@ -24,16 +25,19 @@ from oxide.library.activations import (
 )
 from oxide.library.attention_plans import attention
 from oxide.library.elementwise import map
+from oxide.library.gathers import take
 from oxide.library.histograms import histogram
 from oxide.library.norms import layer_norm, rms_norm
-from oxide.library.products import matmul
+from oxide.library.products import dot, matmul
 from oxide.library.reductions import argmax, argmin, max, min, sum
 from oxide.library.scans import compact, cumsum
+from oxide.library.segments import segment_sum
 from oxide.library.softmaxes import log_softmax, softmax
 from oxide.library.transposes import transpose
 
 __all__ = [
-    "argmax", "argmin", "attention", "compact", "cumsum", "elu", "gelu", "gelu_tanh", "hard_sigmoid", "hard_swish",
-    "hard_tanh", "histogram", "layer_norm", "leaky_relu", "log_softmax", "map", "matmul", "max", "min", "mish", "relu",
-    "relu6", "rms_norm", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign", "sum", "tanh", "transpose",
+    "argmax", "argmin", "attention", "compact", "cumsum", "dot", "elu", "gelu", "gelu_tanh", "hard_sigmoid",
+    "hard_swish", "hard_tanh", "histogram", "layer_norm", "leaky_relu", "log_softmax", "map", "matmul", "max", "min",
+    "mish", "relu", "relu6", "rms_norm", "segment_sum", "selu", "sigmoid", "silu", "softmax", "softplus", "softsign",
+    "sum", "take", "tanh", "transpose",
 ]  # fmt: skip

@@ -37,7 +37,7 @@ def _run(call: Invocation, function: _Formula, kinds: Kinds = FLOATS, /, **facto
     x = call.input("x", kinds)
     for name, factor in factors.items():
         check_factor(factor, name, kind_of(x))
-    result = call.output(x.shape, item_of(x))
+    result = call.output(x.shape, item_of(x), in_place=True)
     apply(call, function, [x], result, widen=kind_of(x).is_narrow)
     return result
 

@@ -29,6 +29,7 @@ from oxide.runtime.context import capturing, refuse_in_graph
 from oxide.runtime.forms import Footprint, Item
 from oxide.runtime.forms import Shape as Shape
 from oxide.runtime.forms import broadcast_shapes as broadcast_shapes
+from oxide.runtime.forms import merge_axes as merge_axes
 from oxide.runtime.host_data import host_data as host_data
 from oxide.runtime.lineage import FaultSources
 from oxide.runtime.memory import BufferView
@@ -56,6 +57,7 @@ class Kinds(NamedTuple):
 FLOATS = Kinds("f16, bf16, f32 or f64", frozenset(kind for kind in Scalar if kind.is_float))
 NUMBERS = Kinds("floats or integers", FLOATS.members | {kind for kind in Scalar if kind.is_integer})
 REALS = Kinds("floats, integers or booleans", NUMBERS.members | {Scalar.BOOL})
+INTEGERS = Kinds("integers", NUMBERS.members - FLOATS.members)
 MASKS = Kinds("booleans", frozenset([Scalar.BOOL]))
 
 
@@ -156,6 +158,7 @@ class Invocation:
         )
         self.stream = stream or (None if queue is queue.context.default else _lent_stream(queue))
         self._footprints: dict[str, Footprint] = {}
+        self._items: dict[str, Item] = {}
         self._loans: list[tuple[foreign.Loan, bool]] = []
         self._staged: list[tuple[Buffer, Buffer]] = []
         self._download: tuple[np.ndarray[Any, Any], Buffer] | None = None
@@ -201,8 +204,9 @@ class Invocation:
             buffer = self._on_device(name, value, written=False)
             self._sources.add(buffer)
             self._read.append(buffer)
+        self._items[name] = buffer._form.item
         if kinds is not None and buffer._form.item.scalar not in kinds.members:
-            to = conversion(Scalar.BOOL if kinds is MASKS else Scalar.F32)
+            to = conversion({MASKS: Scalar.BOOL, INTEGERS: Scalar.I64}.get(kinds, Scalar.F32))
             fix = to if (kind := buffer._form.item.scalar) and not kind.is_complex else "pass one field or part of it"
             raise Refusal(f"`{name}` must hold {kinds.words}, not {buffer._form.item}", fix)
         return buffer
@@ -264,18 +268,22 @@ class Invocation:
         out = self._destination
         return None if out is None else forms.item_of(out.dtype) if isinstance(out, np.ndarray) else out._form.item
 
-    def output(self, shape: Shape, kind: Scalar | Item, *, read: bool = False, prefix: bool = False) -> Buffer:
+    def output(
+        self, shape: Shape, kind: Scalar | Item, *, read: bool = False, prefix: bool = False, in_place: bool = False
+    ) -> Buffer:
         """The buffer to write and to return. Ask for it after every input.
 
         With `read` it starts with the contents of `out`. With `prefix`, a 1-D `out` may be longer than is needed.
+        With `in_place`, it may be exactly an input.
         """
-        self._result = self._output(shape, Item.of_scalar(kind) if isinstance(kind, Scalar) else kind, read, prefix)
+        item = Item.of_scalar(kind) if isinstance(kind, Scalar) else kind
+        self._result = self._output(shape, item, read, prefix, in_place)
         if read:
             self._sources.add(self._result)
             self._read.append(self._result)
         return self._result
 
-    def _output(self, shape: Shape, item: Item, read: bool, prefix: bool) -> Buffer:
+    def _output(self, shape: Shape, item: Item, read: bool, prefix: bool, in_place: bool) -> Buffer:
         if (out := self._destination) is None:
             return DeviceBuffer._allocate(self._queue, item, shape)
         if prefix and out.ndim == 1 and len(out) > shape[0]:
@@ -290,8 +298,11 @@ class Invocation:
         if (footprint := self._footprints["out"]).overlaps_itself():
             raise Refusal("the elements of `out` overlap, as after a broadcast", "pass a contiguous array")
         for name, other in self._footprints.items():
-            if name != "out" and footprint.overlaps(other):
-                raise Refusal(f"`out` overlaps `{name}`", "pass a separate array, or leave `out` out")
+            if name == "out" or not footprint.overlaps(other):
+                continue
+            if not (in_place and other == footprint and self._items[name] == given):
+                fix = f"pass {'that very array, ' * in_place}a separate array, or leave `out` out"
+                raise Refusal(f"`out` overlaps `{name}`", fix)
         if not isinstance(out, np.ndarray):
             return out
         result = self.upload(out) if read else self.scratch(shape, item)

@@ -75,6 +75,30 @@ def _multiply(call: Invocation, a: Buffer, b: Buffer, c: Buffer, epilogue: Epilo
         raise unsuited(error, problem, "give it one parameter, and let it return a number") from None
 
 
+def _factors(call: Invocation) -> tuple[Buffer, Buffer, Scalar, str]:
+    """`a`, `b`, their one type, and words for their shapes."""
+    left, right = call.input("a", NUMBERS), call.input("b", NUMBERS)
+    if kind_of(right) is not (kind := kind_of(left)):
+        raise Refusal(f"`a` holds {kind}, but `b` holds {kind_of(right)}", f"for `b`, {conversion(kind)}")
+    return left, right, kind, f"`a` has shape {left.shape} and `b` has shape {right.shape}"
+
+
+def _result_kind(call: Invocation, kind: Scalar) -> Scalar:
+    return working(kind) if call.out_item is not None and call.out_item.scalar is working(kind) else kind
+
+
+def dot(a: Array, b: Array, *, out: Array | None = None, stream: ox.Stream | None = None) -> Buffer:
+    """The sum of the products of two vectors of one type and length. Its type is as for `matmul`."""
+    with Invocation("dot", stream, out, a=a, b=b) as call:
+        left, right, kind, shapes = _factors(call)
+        if left.ndim != 1 or left.shape != right.shape:
+            fix = "give them one length" if left.ndim == right.ndim == 1 else "reshape them to 1 axis, or use matmul"
+            raise Refusal(f"{shapes}, but they must be vectors of one length", fix)
+        result = call.output((), _result_kind(call, kind))
+        thin_product.multiply(call, left[None, None], right[None, :, None], result[None, None, None], Epilogue())
+        return result
+
+
 def matmul(
     a: Array,
     b: Array,
@@ -95,10 +119,7 @@ def matmul(
     factors be rounded to 10 bits of fraction.
     """
     with Invocation("matmul", stream, out, a=a, b=b) as call:
-        left, right = call.input("a", NUMBERS), call.input("b", NUMBERS)
-        kind, shapes = kind_of(left), f"`a` has shape {left.shape} and `b` has shape {right.shape}"
-        if kind_of(right) is not kind:
-            raise Refusal(f"`a` holds {kind}, but `b` holds {kind_of(right)}", f"for `b`, {conversion(kind)}")
+        left, right, kind, shapes = _factors(call)
         if not left.ndim or not right.ndim:
             raise Refusal(f"{shapes}, but each needs at least one axis", "to scale an array, use map")
         tail = (*left.shape[-2:-1], *(right.shape[-1:] if right.ndim > 1 else ()))
@@ -116,8 +137,7 @@ def matmul(
         if beta and out is None:
             raise Refusal("`beta` scales `out`, but there is none", "pass out=, or leave `beta` at 0")
 
-        wide = call.out_item is not None and call.out_item.scalar is working(kind)
-        result, count = call.output((*stack, *tail), working(kind) if wide else kind, read=bool(beta)), math.prod(stack)
+        result, count = call.output((*stack, *tail), _result_kind(call, kind), read=bool(beta)), math.prod(stack)
         if result.size:
             left = call.reading(broadcast(left, (*stack, m, depth)), count, m, depth)
             right = call.reading(broadcast(right, (*stack, depth, n)), count, depth, n)

@@ -200,6 +200,17 @@ class DeviceBuffer(BufferView, OneElement, _Argument[_T, _Width]):  # type: igno
     def __contains__(self, value: object) -> bool:
         raise misuse("`in` cannot search a device's memory", "search buffer.to_host()")
 
+    if not TYPE_CHECKING:
+
+        def _arithmetic(self, other: object) -> Any:
+            if isinstance(other, DeviceBuffer) or type(other) in (bool, int, float, complex):
+                fix = "write ox.library.map(lambda x, y: x + y, a, b), or for `@`, ox.library.matmul(a, b)"
+                raise misuse("a buffer has no arithmetic operators", fix)
+            return NotImplemented
+
+        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = __matmul__ = _arithmetic
+        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = __rpow__ = _arithmetic
+
     def reshape(self, *shape: int | Iterable[int]) -> DeviceBuffer[_T, _Width]:
         """A view with another shape, in which one size may be -1. It never copies."""
         return self._view(0, *forms.reshape(self._form, shape[0] if len(shape) == 1 else shape))

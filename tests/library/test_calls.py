@@ -65,7 +65,8 @@ def test_calls_can_be_captured():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda x: library.relu(x, out=x), "relu: `out` overlaps `x`"),
+        (lambda x: library.softmax(x, out=x), "softmax: `out` overlaps `x`"),
+        (lambda x: library.relu(x, out=x[::-1]), "relu: `out` overlaps `x`"),
         (lambda x: library.sum(x, 0, out=x[3]), "`out` overlaps `x`"),
         (lambda x: library.layer_norm(X, x[0], out=x), "`out` overlaps `weight`"),
         (lambda x: library.relu(X, out=x.T), r"has shape \(50, 100\), but `out` has shape \(100, 50\)"),

@@ -114,3 +114,51 @@ def test_map_takes_structs_and_the_type_of_out():
 def test_a_fault_in_a_mapped_function_is_raised():
     with pytest.raises(ZeroDivisionError):
         library.map(lambda v: 7 // v, np.arange(5))
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(6, 16), (16,)],
+        [(6, 1), (1, 16), ()],
+        [(3, 5, 7), (3, 1, 7)],
+        [(2, 1, 3, 1), (4, 1, 8)],
+        [(2, 1, 2, 1, 2, 1), (3, 1, 3, 1, 3)],
+    ],
+)
+def test_a_broadcast_needs_no_copy(shapes):
+    arrays = [np.arange(np.prod(shape, dtype=int), dtype=np.float32).reshape(shape) for shape in shapes]
+    function = (lambda a, b: 100 * a + b) if len(shapes) == 2 else (lambda a, b, c: 100 * a + b - c)
+    with ox.Device("cpu", sanitize=True):
+        buffers, out = [DeviceBuffer.from_host(x) for x in arrays], DeviceBuffer.from_host(function(*arrays).T * 0).T
+        for target in (out, out.copy()):
+            # A graph refuses a call that copies.
+            with ox.Graph() as graph:
+                library.map(function, *buffers, out=target)
+            graph.replay()
+            np.testing.assert_array_equal(target.to_host(), function(*arrays))
+
+
+@pytest.mark.parametrize("index", [np.s_[:], np.s_[::-2, 3:60]])
+def test_an_update_in_place(index):
+    x = np.arange(-2048, 2048, dtype=np.float32).reshape(64, 64)
+    with ox.Device("cpu", sanitize=True):
+        whole = DeviceBuffer.from_host(x)
+        view, row = whole[index], whole[index][0].copy()
+        library.relu(view, out=view)
+        library.map(lambda a, b, c: a - b * c, row, view, view, out=whole[index])
+        x[index] = x[index][0] - np.maximum(x[index], 0) ** 2
+        np.testing.assert_array_equal(whole.to_host(), x)
+        with pytest.raises(ValueError, match="`out` overlaps `y`"):
+            library.map(lambda a, b: a + b, view, view[0], out=view)
+        with pytest.raises(ValueError, match="`out` overlaps `x`"):
+            library.map(lambda a: int(a), whole, out=whole.view(np.int32))
+    library.map(lambda a: a + 1, before := x.copy(), out=before)
+    np.testing.assert_array_equal(before, x + 1)
+
+
+def test_arithmetic_on_buffers_names_map():
+    x = DeviceBuffer.zeroed(4, np.float32)
+    for wrong in (lambda: x + x, lambda: 2 * x, lambda: x / 2.0, lambda: x @ x):
+        with pytest.raises(TypeError, match=r"library\.map"):
+            wrong()

@@ -145,7 +145,7 @@ class World:
             **{"Profile source": "__global__ void k(float* x, int n) {}", "Profile config": ox.LaunchConfig(1, 1)},
             "Profile args": (x, 1),
             **dict.fromkeys(("q", "k", "v"), x.reshape(1, 1, 2, 2)),
-            **dict.fromkeys(("Distinct array", "Offsets array", "counts"), np.arange(2)),
+            **dict.fromkeys(("Distinct array", "Offsets array", "counts", "indices", "offsets"), np.arange(2)),
             **{f"Gpu {name}": value for name, value in profiler.GPUS["T4"]._asdict().items()},
         }
 
