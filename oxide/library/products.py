@@ -48,9 +48,10 @@ def _factor(value: Any, name: str, kind: Scalar) -> Any:
 def _formula(activation: object, kind: Scalar) -> Callable[[float], float] | None:
     if activation is None:
         return None
-    if not callable(activation):
+    is_other_call = getattr(activation, "__module__", "").startswith("oxide.library")
+    if not callable(activation) or (is_other_call and activation not in activations.FORMULAS):
         fix = "pass one of the library's, such as library.gelu, or a lambda or @ox.device function of one number"
-        raise Refusal(f"`activation` must be a function, not {shown(activation)}", fix)
+        raise Refusal(f"`activation` must be a function of one number, not {shown(activation)}", fix)
     if not kind.is_float:
         raise Refusal(f"`activation` needs matrices of floats, not {kind}", "apply it afterwards, with map")
     return activations.FORMULAS.get(activation, activation)
@@ -72,7 +73,11 @@ def _multiply(call: Invocation, a: Buffer, b: Buffer, c: Buffer, epilogue: Epilo
         if epilogue.activation is None or error.filename not in (kernels.__file__, partial_products.__file__):
             raise
         problem = f"`activation` does not suit a matrix of {kind}"
-        raise unsuited(error, problem, "give it one parameter, and let it return a number") from None
+        raise unsuited(
+            error,
+            problem,
+            "write it as a lambda or @ox.device function, give it one parameter, and let it return a number",
+        ) from None
 
 
 def _factors(call: Invocation) -> tuple[Buffer, Buffer, Scalar, str]:
@@ -84,7 +89,10 @@ def _factors(call: Invocation) -> tuple[Buffer, Buffer, Scalar, str]:
 
 
 def _result_kind(call: Invocation, kind: Scalar) -> Scalar:
-    return working(kind) if call.out_item is not None and call.out_item.scalar is working(kind) else kind
+    given, wide = call.out_item, working(kind)
+    if given is not None and wide is not kind and given.scalar not in (kind, wide):
+        raise Refusal(f"the result holds {kind} or {wide}, but `out` holds {given}", f"make `out` with dtype {wide}")
+    return wide if given is not None and given.scalar is wide else kind
 
 
 def dot(a: Array, b: Array, *, out: Array | None = None, stream: ox.Stream | None = None) -> Buffer:

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import oxide as ox
-from oxide import Const, DisjointSlice3D, MutSlice3D, Slice3D, tiles
+from oxide import Const, MutSlice3D, Slice3D, tiles
 from oxide.library import tilings
+from oxide.library.activations import FORMULAS
 from oxide.library.calls import WIDEST, Buffer, Invocation, broadcast, ceil_div, kind_of, number, working
+from oxide.library.elementwise import apply
 from oxide.library.partial_products import Epilogue, in_parts
 
 T = TypeVar("T", bound=float)
@@ -17,7 +19,6 @@ R = TypeVar("R", bound=float)
 MIN_ARCH = 80
 _WORTH_PADDING = 256
 """An operand is copied to align it if each of its elements is used at least this often."""
-_MOST_PADDED_LINES = 65535
 _IMPRECISE_DEPTH = 512
 """The tensor cores sum 8-bit floats with few bits, so their sums move to f32 after this much of the depth."""
 
@@ -40,8 +41,12 @@ def _kernel(threads: int, cluster: int) -> ox.Kernel[...]:
         stages: Const[int],
         persistent: Const[bool],
         stretch: Const[int],
+        guarded: Const[bool],
     ) -> None:
-        """Each plane of `a` and `b` gives `parts` of `c`. With a `stretch`, it sums so many steps at a time."""
+        """Each plane of `a` and `b` gives `parts` of `c`. With a `stretch`, it sums so many steps at a time.
+
+        A `guarded` activation, which may fault, is not given the zeros that lie beyond the edge of `c`.
+        """
         for plane, top, left in tiles.schedule(c.shape, (rows, columns)):
             source, first, last = plane, 0, (a.shape[2] + depth - 1) // depth
             if parts is not None:
@@ -69,7 +74,14 @@ def _kernel(threads: int, cluster: int) -> ox.Kernel[...]:
             if beta is not None:
                 old = tiles.load(c[plane], (top, left), (rows, columns))
                 total = tiles.map(lambda new, was: new + beta * ox.cast(A, was), total, old)
-            if activation is not None:
+            if activation is not None and guarded:
+                inside = (tiles.row_numbers(rows) < c.shape[1] - top) & (
+                    tiles.column_numbers(columns) < c.shape[2] - left
+                )
+                total = tiles.map(
+                    lambda value, wanted: ox.cast(A, activation(value)) if wanted else value, total, inside
+                )
+            elif activation is not None:
                 total = tiles.map(activation, total)
             result: tiles.Tile[Any] = tiles.map(lambda value: ox.cast(R, value), total)
             tiles.store(c[plane], (top, left), result)
@@ -78,13 +90,6 @@ def _kernel(threads: int, cluster: int) -> ox.Kernel[...]:
                 break
 
     return multiply_on_tensor_cores
-
-
-@ox.kernel(block=(128, 2, 1))
-def copy_lines(source: Slice3D[T], target: DisjointSlice3D[T]) -> None:
-    idx = ox.thread.index_3d()
-    if idx in target:
-        target[idx] = source[idx]
 
 
 def _aligned(call: Invocation, stack: Buffer, deep: bool) -> Buffer:
@@ -97,7 +102,7 @@ def _aligned(call: Invocation, stack: Buffer, deep: bool) -> Buffer:
     is_aligned = (
         form.alignment == WIDEST and 1 in form.strides[1 + deep :] and sum(step % run != 0 for step in steps) <= 1
     )
-    if is_aligned or not stack.size or max(stack.shape[1:]) > _MOST_PADDED_LINES:
+    if is_aligned or not stack.size:
         return stack
     if not deep and abs(form.strides[1]) < abs(form.strides[2]):
         return _padded(call, stack.transpose(0, 2, 1), run).transpose(0, 2, 1)
@@ -107,27 +112,33 @@ def _aligned(call: Invocation, stack: Buffer, deep: bool) -> Buffer:
 def _padded(call: Invocation, stack: Buffer, run: int) -> Buffer:
     planes, lines, length = (source := stack[:1] if stack._form.strides[0] == 0 else stack).shape
     copy = call.scratch((planes, lines, ceil_div(length, run) * run), kind_of(stack))[:, :, :length]
-    copy_lines.forall(copy.shape, stream=call.stream)(source, copy)
+    apply(call, lambda value: value, [source], copy)
     return broadcast(copy, stack.shape)
 
 
-def _plan(a: Buffer, c: Buffer, epilogue: Epilogue) -> tilings.TileChoice:
-    kind, context = kind_of(a), c._form.context
-    # Beside the sums, 8-bit floats need registers for a second set, and an epilogue for its own values.
-    reads_c = epilogue.beta is not None
-    widest = 192 if reads_c or epilogue.activation else 256
-    widest = 128 if kind.is_float8 or (reads_c and kind_of(c).size == 4) else widest
+def _plan(a: Buffer, b: Buffer, c: Buffer, epilogue: Epilogue) -> tilings.TileChoice:
+    """Beside the sums, 8-bit floats need registers for a second set, and an epilogue for its own values."""
+    kind, context, reads_c = kind_of(a), c._form.context, epilogue.beta is not None
+    if context.arch != tilings.HOPPER:
+        widest = 64 if kind.is_float8 or reads_c else 128
+    elif kind.is_float8:
+        # Only `wgmma` leaves its factors in shared memory.
+        widest = 128 if a._form.strides[2] == b._form.strides[1] == 1 else 64
+    else:
+        widest = 128 if reads_c and kind_of(c).size == 4 else 192 if reads_c or epilogue.activation else 256
     choices = tilings.configs(kind.size, context.arch, widest)
     return tilings.choose(choices, (*c.shape, a.shape[2]), kind.size, context.backend.limits.multiprocessors)
 
 
 def multiply(call: Invocation, a: Buffer, b: Buffer, c: Buffer, epilogue: Epilogue) -> None:
     (_, m, n), kind = c.shape, kind_of(a)
-    (threads, rows, columns, depth, stages, cluster, persistent), parts, blocks, _, _ = _plan(a, c, epilogue)
     # The tensor cores' loads transpose only halves.
     a = _aligned(call, a, kind.size == 1) if n >= _WORTH_PADDING else a
     b = _aligned(call, b.transpose(0, 2, 1), kind.size == 1).transpose(0, 2, 1) if m >= _WORTH_PADDING else b
+    (threads, rows, columns, depth, stages, cluster, persistent), parts, blocks, _, _ = _plan(a, b, c, epilogue)
     launch, zero = _kernel(threads, cluster)[blocks, threads, call.stream], number(working(kind))
-    sizes = rows, columns, depth, stages, persistent, _IMPRECISE_DEPTH // depth * kind.is_float8
+    is_foreign = epilogue.activation not in (None, *FORMULAS.values())
+    guarded = is_foreign and parts == 1 and bool(m % (rows * cluster) or n % columns)
+    sizes = rows, columns, depth, stages, persistent, _IMPRECISE_DEPTH // depth * kind.is_float8, guarded
     split = parts if parts > 1 else None
     in_parts(call, a, c, epilogue, parts, lambda sums, ending: launch(a, b, sums, zero, *ending, split, *sizes))

@@ -48,7 +48,7 @@ def configs(element_size: int, arch: int, widest: int = 256) -> tuple[TileConfig
     """The first does most arithmetic for each byte."""
     if arch != HOPPER:
         # The largest takes 48 KB, so that several blocks share a multiprocessor.
-        shapes = (128, 128, 64, 3), (64, 64, 64, 4), (16, 64, 128, 4)
+        shapes = (128, min(widest, 128), 64, 3), (64, 64, 64, 4), (16, 64, 128, 4)
         return tuple(
             TileConfig(128, rows, columns, line // element_size, count) for rows, columns, line, count in shapes
         )

@@ -171,10 +171,40 @@ def test_an_activation_is_fused_in_any_float_type(dtype, launched):
     assert len(launched) == 1
 
 
+def test_an_activation_sees_only_the_results_own_elements(arch):
+    a, b = np.ones((20, 16), ox.f16), np.ones((16, 20), ox.f16)
+    assert (library.matmul(a, b, activation=lambda x: 64 // int(x)).to_host() == 4).all()
+
+
+def test_a_wrong_type_of_result_names_the_wide_one():
+    with pytest.raises(ValueError, match="make `out` with dtype i32"):
+        library.matmul(np.ones((2, 2), ox.u8), np.ones((2, 2), ox.u8), out=np.ones((2, 2), ox.u32))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "product", "options"),
+    [
+        ("A100", CUBE._replace(type="fp8"), {}),
+        ("A100", CUBE._replace(type="tf32"), {"beta": 1}),
+        ("H100", tensor_cores.Product(128, 14336, 4096, "fp8"), {"transposed": ""}),
+    ],
+)
+def test_a_crowded_kernel_takes_a_smaller_tile(gpu, product, options):
+    assert tensor_cores.planned(product, gpu, **options).compiled.spilled_bytes == 0
+
+
+def test_an_operand_of_any_length_is_copied_for_tma():
+    a, b = DeviceBuffer.empty((256, 64), ox.f16), DeviceBuffer.empty((64, 70_001), ox.f16)
+    with ox.profile(gpu="H100", run=False) as found:
+        library.matmul(a, b)
+    assert ["cp.async.bulk" in kernel.compiled.ptx for kernel in found.kernels] == [False, True]
+
+
 @pytest.mark.parametrize(
     ("dtype", "activation", "words"),
     [
         (ox.f16, "relu", "must be a function"),
+        (ox.f16, library.softmax, "must be a function of one number"),
         (ox.i32, library.relu, "needs matrices of floats"),
         (ox.f16, lambda x, y: x, "give it one parameter"),
         (ox.f32, lambda x, y: x, "give it one parameter"),
