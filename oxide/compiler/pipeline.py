@@ -146,6 +146,12 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
         kernel = entry.finish(kernel)
     except CompileError as error:
         return None, [error.diagnostic]
+    largest = None
+    if _has(kernel, ir.TileStatement):
+        from oxide.compiler.lower.tiles.registers import largest_tile
+
+        # While every tile is still one value.
+        largest = largest_tile(kernel)
     # Simplifying comes before the other rules, so that they ignore dead code and see equal values as one.
     kernel = audit(simplify(audit(kernel)))
     if errors := entry.errors(kernel):
@@ -237,19 +243,16 @@ def _passes(declaration: Declaration, translation: Translation) -> tuple[Accepte
                 kernel = pair_atomics(audit(kernel), target.arch)
         maps: tuple[BoxPlan, ...] = ()
         if target:
-            from oxide.compiler.lower.tiles.registers import largest_tile
             from oxide.compiler.lower.tiles.statements import lower_tiles
 
-            largest = largest_tile(kernel)
             # Last, so that the passes above neither see each register nor silence a step of a pipeline.
             kernel, plan, maps = lower_tiles(audit(kernel), plan, target)
         # What the entry puts round the kernel is no part of what was proved or planned.
         kernel, sites = entry.enclose(audit(kernel))
         variant = generate(audit(kernel), plan, fast_math=declaration.options.fast_math, sanitize=sanitize)
         variant = variant._replace(tensor_maps=maps, sites=variant.sites + sites, narrow=narrow)
-        if target:
-            variant = variant._replace(block=kernel.block, largest_tile=largest)
-        return variants.setdefault(key, variant)
+        variant = variant._replace(block=kernel.block) if target else variant
+        return variants.setdefault(key, variant._replace(largest_tile=largest))
 
     return Accepted(running, audit(subject), entry, guards, planners_for, for_launch, declaration.unevaluated), ()
 

@@ -119,3 +119,17 @@ def test_scratch_counts_towards_shared_memory():
     with pytest.raises(ox.CompileError, match="shared arrays come to 57,600 bytes") as refusal:
         crowded[1, 128](np.zeros((64, 64), f32))
     assert refusal.value.lineno == crowded._function.__code__.co_firstlineno + 3
+
+
+def test_a_tile_that_no_loop_carries_is_named_if_it_spills():
+    @ox.kernel(block=1024)
+    def centre(x: Slice2D[f32], out: MutSlice2D[f32], width: Const[int]) -> None:
+        row = tiles.load(x, (0, 0), (1, width))
+        tiles.store(out, (0, 0), row - row.row_max())
+
+    x, out = np.zeros((2, 1, 1 << 16), f32)
+    width = re.search(
+        r"this tile of 1 by 65536 .* try 1 by (\d+)",
+        centre[1, 1024].compile(x, out, 1 << 16, arch="sm_90")._remarks[-1],
+    )
+    assert centre[1, 1024].compile(x, out, int(width[1]), arch="sm_90").spilled_bytes == 0
