@@ -6,13 +6,13 @@ import importlib.util
 import math
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
 import oxide as ox
 from benchmarks import sass, tensor_cores
-from benchmarks.harness import Result, deadline, is_stand_in, unless_rehearsed
+from benchmarks.harness import Result, deadline, is_stand_in, milliseconds_each, unless_rehearsed
 from oxide import DeviceBuffer, library
 from oxide.devices import cuda
 from oxide.library import attention_plans
@@ -99,17 +99,6 @@ def _schedule(overlaps: bool) -> Any:
     return mock.patch.object(attention_plans, "_WORTH_OVERLAPPING", 0 if overlaps else 1 << 62)
 
 
-def _milliseconds(work: Callable[[], object], wait: Callable[[], object], repeats: int) -> float:
-    """By the host's clock, so a short call is timed with its cost on the host."""
-    work()
-    wait()
-    started = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    wait()
-    return (time.perf_counter() - started) * 1e3 / repeats
-
-
 def race(device: str, problems: Sequence[Problem], rounds: int = 3, repeats: int = 10) -> Iterator[Result]:
     """Every result is checked against torch's. The contenders take turns, so that none has the cooler card.
 
@@ -144,11 +133,11 @@ def race(device: str, problems: Sequence[Problem], rounds: int = 3, repeats: int
             for name in ("oxide", *schedules):
                 out.fill_(torch.nan) if device == "cuda" else out.fill(torch.nan)
                 with _schedule(schedules[name]) if name in schedules else contextlib.nullcontext():
-                    times[name].append(_milliseconds(ours, wait, repeats))
+                    times[name].append(milliseconds_each(ours, wait, repeats))
                 agrees(out if device == "cuda" else torch.from_numpy(out.to_host().astype(ox.f32)).bfloat16())
             for name, work in rivals.items():
                 agrees(work())
-                times[name].append(_milliseconds(work, wait, repeats))
+                times[name].append(milliseconds_each(work, wait, repeats))
         best = {name: min(found) for name, found in times.items()}
         for name in rivals:
             yield Result(str(problem), best["oxide"], "ms", best[name], name, best[name] if name == "Triton" else None)

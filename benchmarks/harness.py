@@ -35,6 +35,17 @@ def deadline() -> float:
     return time.monotonic() + float(os.environ.get("OXIDE_BENCHMARK_SECONDS", math.inf))
 
 
+def milliseconds_each(work: Callable[[], object], wait: Callable[[], object], repeats: int) -> float:
+    """By the host's clock, so a short call is timed with its cost on the host."""
+    work()
+    wait()
+    started = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    wait()
+    return (time.perf_counter() - started) * 1e3 / repeats
+
+
 def is_stand_in(device: str) -> bool:
     """Whether the tests' stand-in for the driver is behind a device's name."""
     from oxide import Device

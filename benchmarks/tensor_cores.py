@@ -19,7 +19,7 @@ import numpy as np
 
 import oxide as ox
 from benchmarks import sass
-from benchmarks.harness import Result, deadline, is_stand_in, unless_rehearsed
+from benchmarks.harness import Result, deadline, is_stand_in, milliseconds_each, unless_rehearsed
 from oxide import DeviceBuffer, library
 from oxide.compiler import nvrtc
 from oxide.devices import cuda
@@ -174,17 +174,6 @@ def _first_call() -> Result:
     return Result("first bf16 matmul, on a cold cache", total, "CPU s", inside, "NVRTC's part", 2 * inside)
 
 
-def _milliseconds(work: Callable[[], object], wait: Callable[[], object], repeats: int) -> float:
-    """By the host's clock."""
-    work()
-    wait()
-    started = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    wait()
-    return (time.perf_counter() - started) * 1e3 / repeats
-
-
 def _replayed(work: Callable[[], object]) -> Callable[[], object]:
     work()
     with ox.Graph() as graph:
@@ -236,14 +225,14 @@ def race(
     for product in (product for product in products if time.monotonic() < end):
         ours, theirs = _contenders(device, product)
         works = _replayed(ours), theirs
-        times = [[_milliseconds(work, wait, repeats) for work in works] for _ in range(3)]
+        times = [[milliseconds_each(work, wait, repeats) for work in works] for _ in range(3)]
         mine, cublas = map(min, zip(*times, strict=True))
         yield Result(str(product), mine, "ms", cublas, "cuBLAS", share and cublas / share)
         best = tilings.configs(np.dtype(TYPES[product.type][0]).itemsize, int(ox.Device().arch[3:]))[0]
         for name, config in _simpler(best).items() if variants else ():
             with mock.patch.object(tensor_product.tilings, "configs", return_value=(config,)):
                 work = _replayed(ours)
-            yield Result(f"{product}, {name}", _milliseconds(work, wait, repeats), "ms", cublas, "cuBLAS")
+            yield Result(f"{product}, {name}", milliseconds_each(work, wait, repeats), "ms", cublas, "cuBLAS")
 
 
 def _races(device: str, cubes: list[Product], others: list[Product], layers: list[Product]) -> Iterator[Result]:
