@@ -40,7 +40,7 @@ class _NoConstructor:
     """Hides one of a buffer's constructors, which would give an array that nothing had checked."""
 
     def __get__(self, instance: object, owner: type) -> NoReturn:
-        raise AttributeError(f"{owner.__name__} has no such method; make one with ox.{owner.__name__}(array)")
+        raise AttributeError(f"{owner.__name__} is made only by ox.{owner.__name__}(array), which checks the array")
 
 
 class _Sealed(DeviceBuffer[Any]):

@@ -43,6 +43,7 @@ SAMPLES = {
     "text": ["mov.b32 %0, %1;"], "source": [""], "function": ["abs"], "results": [(Scalar.I32,)],
     "stop": [debugging.Stop("line", 1, (), print)], "words": [(Scalar.I32, Scalar.BOOL)], "arrays": [1],
     "pattern": [array_text.pattern_of(Scalar.C64)],
+    "consumer_barrier.op": ["sync", "sync_and", "sync_or", "sync_count"], "sizes": [1], "coordinates": [2],
     "operands": [(Scalar.I32,)], "immediate": [(False,)], "min_arch": [0],
 }  # fmt: skip
 """For each attribute whose type does not list its values."""

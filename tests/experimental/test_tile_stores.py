@@ -118,5 +118,5 @@ def test_a_fence_for_global_memory_parts_the_threads_own_stores_from_a_later_one
 
 def test_tma_does_not_store_where_a_tile_could_overflow_its_coordinates():
     for columns, is_sent in [(2**30, True), (2**31 - 1024, False)]:
-        c = np.lib.stride_tricks.as_strided(np.zeros(64, f32), (1, columns), (4 * columns, 4))
+        c = np.empty((1, columns), f32)
         assert ("bulk store" in means(overwritten[1, 128].compile(whole(64, 32), c, arch="sm_90"))) == is_sent

@@ -12,6 +12,7 @@ import pytest
 import oxide as ox
 from oxide import DeviceBuffer, DisjointSlice, MutSlice, f16, f32, library
 from oxide.errors import ArgumentError
+from oxide.library import tilings
 from oxide.profiler import GPUS, Gpu
 from oxide.target import ARCHITECTURES
 from tests.runtime.samples import add, increment, ones, warm, zeros
@@ -24,8 +25,9 @@ def cpu():
         yield device
 
 
-def test_the_named_gpus_code_runs_on_buffers_that_were_made_before(cpu):
+def test_the_named_gpus_code_runs_on_buffers_that_were_made_before(cpu, monkeypatch):
     a, instructions = DeviceBuffer.from_host(np.ones((64, 64), f16)), {}
+    monkeypatch.setattr(tilings, "choose", lambda choices, *rest: tilings.priced(choices[0], 1, *rest))
     for gpu in ("H100", "T4", "A100", "H100"):
         with ox.profile(gpu) as found:
             for _ in range(4):
@@ -104,7 +106,7 @@ def test_a_profile_that_runs_nothing_changes_nothing():
     assert sum(kernel.launches for kernel in found.kernels if kernel.name == "add") == 4
     assert max((kernel.blocks, kernel.threads) for kernel in found.kernels) == (4096, 256)
     assert [*dict.fromkeys(kernel.name for kernel in found.kernels)] == [
-        *("add", "increment", "count_in_bins", "map_runs", "strided copy")
+        *("add", "increment", "count_in_bins", "map_rows", "strided copy")
     ]
     assert "4,096 blocks of 256 threads" in str(found) and not found.kernels[0].lines
 

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from oxide.ptx.instructions.matrices import _ACCUMULATORS, _SHAPES
+from oxide.ptx.instructions.matrices import _ACCUMULATORS, _BYTES, _FLOAT8, _SHAPES
 from tests.recordings.probes import EXACT, THREADS, Family, Probe, Tolerance, blank, is_float, size_of, uniform
 
 OPERAND_BYTES = 8192
@@ -38,7 +38,8 @@ def _products(name, body, types, k, count, rounds=True, min_arch=80):
     d, a, b = types
     for whole in (True, False) if is_float(d) and rounds else (True,):
         inputs = _operand(a, 0, whole), _operand(b, 1, whole), _addends(d, whole, count)
-        tolerance = EXACT if whole else Tolerance(absolute=2 * (k + 1) ** 2 * UNIT[d])
+        # Sums of 8-bit floats keep few more bits than a half has.
+        tolerance = EXACT if whole else Tolerance(absolute=2 * (k + 1) ** 2 * (2**-13 if a in _FLOAT8 else UNIT[d]))
         yield Probe(name + ", fractions" * (not whole), body, inputs, blank(d, count), tolerance, min_arch)
 
 
@@ -46,7 +47,8 @@ def _forms():
     """The types of D, A and B, and any modifier."""
     for a, accumulators in _ACCUMULATORS.items():
         for d in accumulators:
-            for b, modifier in itertools.product(("s8", "u8"), ("", ".satfinite")) if d == "s32" else [(a, "")]:
+            others = _BYTES if a in _BYTES else _FLOAT8 if a in _FLOAT8 else (a,)
+            for b, modifier in itertools.product(others, ("", ".satfinite") if d == "s32" else ("",)):
                 yield (d, a, b), modifier
 
 
@@ -83,7 +85,7 @@ def _mma():
             least = (
                 90 if d == "f64" and m == 16 else 75 if (a, shape) == ("f16", "m16n8k8") or shape == "m8n8k16" else 80
             )
-            yield from _products(text, body, (d, a, b), k, m * 8, min_arch=least)
+            yield from _products(text, body, (d, a, b), k, m * 8, min_arch=89 if a in _FLOAT8 else least)
 
 
 def _moves():

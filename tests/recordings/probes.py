@@ -13,6 +13,7 @@ from tests.ptx.hopper import PRELUDE
 THREADS = 128
 DTYPES = {
     **{"f16": np.float16, "bf16": ml_dtypes.bfloat16, "tf32": np.float32, "f32": np.float32, "f64": np.float64},
+    **{"e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2},
     **{
         f"{sign}{bits}": np.dtype(f"{kind}{bits // 8}").type
         for sign, kind in ("si", "uu", "bu")

@@ -53,7 +53,7 @@ def add_pair(kind: Scalar) -> Intrinsic:
         f"  if (q == p + 1 && (u64)p % {2 * kind.size} == 0) {{ {both} }}\n"
         f"  else {{ {' '.join(singly)} }}\n}}"
     )
-    code, places = f"{name}(({held}*){{p0}}, ({held}*){{p1}}, {{0}}, {{1}})", (Use("writes"),) * 2
+    code, places = f"{name}(({held}*){{p0}}, ({held}*){{p1}}, {{0}}, {{1}})", (Use("writes", "global"),) * 2
     return Intrinsic(
         "add_pair", signature([kind] * 2), code, places=places, min_arch=PAIR_ARCH[kind], support=(source,)
     )
