@@ -21,7 +21,10 @@ def gather_runs(
     plane, row = divmod(row, max(out.shape[1], 1)) if planes else (0, row)
     if plane < len(out) and row < out.shape[1]:
         index, length = indices[row], x.shape[1]
-        assert 0 <= index < length, f"take: index {index} is out of range for an axis of length {length}"
+        assert 0 <= index < length, (
+            f"take: index {index} is out of range for an axis of length {length}\n"
+            "fix: keep each index from 0 to one less than that length"
+        )
         for k in ox.unroll(range(width)):
             out[plane, row, run * width + k] = x[plane, index, run * width + k]
 

@@ -74,7 +74,7 @@ def sum_segments(
     total = zero
     if segment < len(out):
         end, rows = offsets[segment + 1], len(x)
-        assert end <= rows, f"segment_sum: offset {end} is beyond the {rows} rows of `x`"
+        assert end <= rows, f"segment_sum: offset {end} is beyond the {rows} rows of `x`\nfix: end at len(x) or before"
         start, stop = min(int(offsets[segment]), rows), min(int(end), rows)
         if pieces is None:
             total = _add(x, column, start, stop, lane, lanes, total)

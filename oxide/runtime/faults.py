@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ctypes
+import os
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from oxide import errors
 from oxide.compiler.operations.fault_log import HEADER, RECORD
+from oxide.runtime.callers import Refusal
 from oxide.tuples import NamedTuple
 
 if TYPE_CHECKING:
@@ -24,6 +27,9 @@ _CLASSES: dict[str, type[errors.KernelFault]] = {
 _SLOTS = 1024
 
 
+_LIBRARY = os.path.join(os.path.dirname(errors.__file__), "library", "")
+
+
 def host_view(address: int, nbytes: int) -> memoryview:
     return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
 
@@ -36,7 +42,12 @@ class Fault(NamedTuple):
     message: str
 
     def error(self, remark: str = "") -> errors.KernelFault:
-        message = f"{self.message}\n{remark}" if remark else self.message
+        message = self.message
+        if self.site.span.filename.startswith(_LIBRARY) and (fix := re.search(r"\nfix: (.*?)(?: \(assert|$)", message)):
+            # A line of the library would mean nothing to its caller.
+            problem = message.partition("\n")[0]
+            message = Refusal(f"{problem}, in a library call at or before this line", fix[1]).explain()
+        message = f"{message}\n{remark}" if remark else message
         return _CLASSES[self.site.kind](message, self.site.span.filename, self.site.span.line)
 
 

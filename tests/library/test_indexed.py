@@ -38,8 +38,9 @@ def test_take_moves_structs_at_one_index():
 
 @pytest.mark.parametrize("index", [np.int64(-1), np.int64(3), np.uint64(2**63)])
 def test_an_index_out_of_range_is_a_fault(index):
-    with pytest.raises(ox.KernelFault, match=f"index {index} is out of range for an axis of length 3"):
+    with pytest.raises(ox.KernelFault, match=f"index {index} is out of range for an axis of length 3") as caught:
         library.take(np.ones((3, 4), ox.f32), np.array([0, index], index.dtype), axis=0)
+    assert __file__ in str(caught.value) and str(caught.value).endswith("one less than that length")
 
 
 @pytest.mark.parametrize(("rows", "rest"), [(0, ()), (300, (2, 5)), (3000, (9,)), (70_000, ())])
