@@ -1,4 +1,4 @@
-"""The product of a vector, or of a few rows, with a matrix. Its speed is that of reading the matrix once."""
+"""The product of a vector, or of a few rows, with a matrix. It reads the matrix once."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -24,7 +24,7 @@ def mma(
 
     A factor is a `Tile`, a `SharedTile`, or a `SharedArray` or a view of one. Both hold f16, or bf16, or 8-bit floats,
     and are summed in f32; or each holds i8 or u8, and they are summed in i32, which wraps. With `tf32=True` they may
-    hold f32, which is rounded to 10 bits of fraction. `tf32="truncate"` drops the other bits, which is faster.
+    hold f32, which is rounded to 10 bits of fraction. `tf32="truncate"` drops the other bits instead.
 
     A GPU sums 8-bit floats with fewer bits than f32 has. `total += mma(a, b)` keeps that loss within each product.
     """
